@@ -1,0 +1,76 @@
+"""One entry of a thread's history."""
+
+from collections.abc import Callable, Iterable
+from datetime import datetime
+from typing import Any, TypeVar
+
+from castore import units
+from castore.errors import NotFound, UsageError
+from castore.storage import access
+from castore.storage import records as r
+from castore.storage.manifest import Log
+from castore.storage.reading import Reader
+from castore.storage.root import Root
+from castore.threads import checkpoints, decoding
+
+T = TypeVar("T")
+
+
+class Checkpoint:
+    """Its facts are at hand; its values are read when asked for: `checkpoint["epoch"]`."""
+
+    def __init__(self, root: Root, log: Log, record: r.Record) -> None:
+        self.thread: str = log.name
+        self.op: int = record.op
+        self.kind: str = record.kind
+        self.path: str = record.path
+        self.time: datetime = units.moment(record.time)
+        self.id: str | None = record.id if isinstance(record, r.Node) else None
+        self.step: str | None = record.slot if isinstance(record, r.Call) else None
+        self.pins: list[str] = [name for name, op in log.state.pins.items() if op == record.op]
+        self._root = root
+        self._where = (log.header.id, log.generation, record.at)
+
+    def __repr__(self) -> str:
+        return f"<checkpoint {self.op} of {self.thread!r}: {self.step or self.kind}>"
+
+    def __getitem__(self, key: str) -> Any:
+        return self.load([key])[key]
+
+    def __contains__(self, key: object) -> bool:
+        return key in self.keys()
+
+    def keys(self) -> list[str]:
+        return self._read(lambda log, record: list(checkpoints.entries(log, record)))
+
+    def load(self, keys: Iterable[str] | None = None) -> dict[str, Any]:
+        """The state at this checkpoint, however old its values are."""
+        wanted = keys if keys is None or isinstance(keys, str) else list(keys)
+        return self._read(lambda log, record: load_state(self._root, log, record, wanted))
+
+    def _read(self, work: Callable[[Log, r.Record], T]) -> T:
+        incarnation, generation, at = self._where
+
+        def find(log: Log) -> T:
+            if log.header.id != incarnation:
+                raise NotFound(
+                    f"thread {self.thread!r} has been deleted since its history was listed",
+                    hint="list the new thread's history",
+                )
+            same = log.generation == generation
+            return work(log, log.record_at(at) if same else checkpoints.find(log, self.op))
+
+        return access.existing(self._root, self.thread, find)
+
+
+def load_state(
+    root: Root, log: Log, record: r.Record, keys: Iterable[str] | None
+) -> dict[str, Any]:
+    if isinstance(record, r.Node):
+        raise UsageError(
+            f"thread {log.name!r} is a graph's, and only its serializer can rebuild its values",
+            hint="use graph.get_state(config); `castore show` prints them without the graph",
+        )
+    reader = Reader(log, root.values)
+    found = checkpoints.select(log, checkpoints.entries(log, record), keys)
+    return {key: decoding.load(reader, reader.locate(*entry)) for key, entry in found.items()}

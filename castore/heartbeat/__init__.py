@@ -1,0 +1,1 @@
+"""The loop that retries, stalls and tidies, and the daemon that turns it."""

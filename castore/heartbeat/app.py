@@ -1,0 +1,112 @@
+"""An application: the handlers that a beat may start, and its hook for stalls."""
+
+import functools
+import importlib
+import os
+import sys
+from collections.abc import Callable, Iterable
+from types import ModuleType
+from typing import Any
+
+from castore.errors import UsageError
+from castore.runs.handlers import FALLBACK, Handler, as_handler
+from castore.text import choices_hint
+from castore.threads.status import ThreadInfo
+
+PLUGINS = "castore.handlers"
+
+Part = str | ModuleType | Callable[..., Any]
+OnStall = Callable[[ThreadInfo], object]
+
+
+class App:
+    """Made of handlers, modules and modules' names. A module's `on_stall` is its hook."""
+
+    def __init__(self, parts: Iterable[Part] | Part) -> None:
+        self._parts = (
+            list(parts) if isinstance(parts, Iterable) and not isinstance(parts, str) else [parts]
+        )
+        self._handlers: dict[str, Handler[..., Any]] = {}
+        self._modules: dict[str, ModuleType] = {}
+        self.on_stall: OnStall | None = None
+        for part in self._parts:
+            self._add(load_module(part) if isinstance(part, str) else part)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Another process imports the same modules, looking in this one's current folder too."""
+        parts = tuple(p.__name__ if isinstance(p, ModuleType) else p for p in self._parts)
+        return _reload, (parts, os.getcwd())
+
+    def _add(self, part: object) -> None:
+        if isinstance(part, ModuleType):
+            self._modules[part.__name__] = part
+            self.on_stall = getattr(part, "on_stall", self.on_stall)
+            found = [each for each in vars(part).values() if isinstance(each, Handler)]
+        else:
+            found = [as_handler(part)]
+        for handler in found:
+            if self._handlers.setdefault(handler.path, handler)._function != handler._function:
+                raise UsageError(
+                    f"two handlers have the path {handler.path!r}", hint="give each its own"
+                )
+
+    def find(self, path: str) -> Handler[..., Any] | None:
+        """The application's own handler, then a plugin's, then the fallback of either."""
+        if found := self._handlers.get(path) or self._plain_function(path):
+            return found
+        plugins = self._plugins._handlers
+        return plugins.get(path) or self._handlers.get(FALLBACK) or plugins.get(FALLBACK)
+
+    def _plain_function(self, path: str) -> Handler[..., Any] | None:
+        """`module:function` is taken only from a given module, and only if defined there."""
+        module, _, name = path.partition(":")
+        function = getattr(self._modules.get(module), name, None) if name else None
+        if callable(function) and (handler := as_handler(function)).path == path:
+            return handler
+        return None
+
+    @functools.cached_property
+    def _plugins(self) -> "App":
+        from importlib.metadata import entry_points
+
+        return App([entry.load() for entry in entry_points(group=PLUGINS)])
+
+
+@functools.lru_cache(maxsize=8)
+def _reload(parts: tuple[Part, ...], folder: str) -> App:
+    if folder not in sys.path:
+        sys.path.append(folder)
+    return App(parts)
+
+
+def load_module(name: str) -> ModuleType:
+    """Import a module by its name or its file's path, looking in the current folder first."""
+    folder = os.getcwd()
+    if name.endswith(".py") and os.path.isfile(name):
+        folder, name = os.path.split(os.path.abspath(name.removesuffix(".py")))
+    if folder not in sys.path:
+        sys.path.insert(0, folder)
+    missing = UsageError(
+        f"there is no module {name!r} to import",
+        hint="run this from the folder that holds it, or give the path of its .py file",
+    )
+    if not name or name.startswith("."):
+        raise missing
+    try:
+        return importlib.import_module(name)
+    except ModuleNotFoundError as error:
+        if f"{name}.".startswith(f"{error.name}."):
+            raise missing from None
+        raise
+
+
+def load_handler(target: str) -> Handler[..., Any]:
+    """The handler that `MODULE:FUNCTION` names."""
+    module_name, colon, name = target.rpartition(":")
+    if not colon:
+        raise UsageError(f"{target!r} names no function", hint="write MODULE:FUNCTION")
+    module = load_module(module_name)
+    if not hasattr(module, name):
+        known = [key for key, value in vars(module).items() if callable(value)]
+        raise UsageError(f"{module_name} has no {name!r}", hint=choices_hint(name, known))
+    return as_handler(getattr(module, name))

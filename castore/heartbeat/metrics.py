@@ -1,0 +1,52 @@
+"""A store's health as Prometheus metrics."""
+
+import threading
+from collections.abc import Iterator
+
+from prometheus_client import CollectorRegistry
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+from prometheus_client.registry import Collector
+
+from castore.heartbeat.agenda import Agenda
+from castore.heartbeat.health import health
+from castore.storage.root import Root
+
+_OUTCOMES = ("done", "failed", "stalled", "waiting", "held", "pending")
+_TOTALS = {
+    "beats": "Beats made.",
+    "stalled": "Threads moved to stalled/.",
+    "archived": "Threads moved to history/.",
+    "problems": "Threads that a beat could not read or move.",
+}
+
+
+class _StoreCollector(Collector):
+    def __init__(self, root: Root) -> None:
+        self._root, self._agenda, self._mutex = root, Agenda(root), threading.Lock()
+
+    def collect(self) -> Iterator[Metric]:
+        with self._mutex:
+            now = health(self._root, self._agenda, causes=False)
+        threads = GaugeMetricFamily("castore_threads", "Threads in flight.", labels=["status"])
+        for status, count in now.counts.items():
+            threads.add_metric([status], count)
+        yield threads
+        yield GaugeMetricFamily("castore_history_threads", "Threads in history/.", now.archived)
+        yield GaugeMetricFamily(
+            "castore_damaged_threads", "Unreadable threads in flight.", now.damaged
+        )
+        if now.last_beat:
+            name = "castore_last_beat_timestamp_seconds"
+            yield GaugeMetricFamily(name, "When the last beat began.", now.last_beat.timestamp())
+        attempts = CounterMetricFamily("castore_attempts", "Attempts by beats.", labels=["outcome"])
+        for outcome in _OUTCOMES:
+            attempts.add_metric([outcome], now.totals.get(f"attempts_{outcome}", 0))
+        yield attempts
+        for name, meaning in _TOTALS.items():
+            yield CounterMetricFamily(f"castore_{name}", meaning, now.totals.get(name, 0))
+
+
+def registry(root: Root) -> CollectorRegistry:
+    found = CollectorRegistry()
+    found.register(_StoreCollector(root))
+    return found

@@ -1,0 +1,107 @@
+"""Moving threads to where their status says, and clearing what is dead."""
+
+from collections import Counter
+from contextlib import suppress
+
+import msgspec
+
+from castore.errors import Error
+from castore.heartbeat.agenda import Agenda, Entry
+from castore.storage import access, layout, names, placement, removal, survey
+from castore.storage import records as r
+from castore.storage.config import Config
+from castore.storage.layout import Place
+from castore.storage.manifest import Log, damaged
+from castore.storage.root import Root
+from castore.system import clock
+from castore.text import to_json
+from castore.threads import claims, status
+
+
+def shelf_for(state: r.State, config: Config, now: float) -> r.Shelf:
+    if state.status in r.FINISHED:
+        return "history"
+    if state.status != "open":
+        return "stalled" if state.status == "stalled" else "agenda"
+    quiet = config.quiet_after is not None and now - state.time >= config.quiet_after
+    return "history" if quiet or state.shelf == "history" else "agenda"
+
+
+def tidy(root: Root, agenda: Agenda) -> Counter[str]:
+    """Returns how many threads reached each shelf. While a backup runs, nothing is done."""
+    moved: Counter[str] = Counter()
+    with root.tidy_lock(wait=False) as held:
+        if not held:
+            return moved
+        now = clock.now()
+        for entry in list(agenda.entries.values()):
+            if not entry.settled or shelf_for(entry.state, root.config, now) != entry.state.shelf:
+                moved[_shelve(root, agenda, entry) or ""] += 1
+        for impulse, places in agenda.strays.items():
+            _clear_stray(root, agenda, impulse, places)
+        removal.clear_temp(root)
+        occupied = {place.beat for entry in agenda.entries.values() for place in entry.places}
+        for beat in set(survey.beats(root, layout.AGENDA)) - occupied:
+            root.dir.rmdir(Place(layout.AGENDA, beat, "").parent)
+    return moved
+
+
+def _shelve(root: Root, agenda: Agenda, entry: Entry) -> r.Shelf | None:
+    def choose(log: Log) -> r.Shelf:
+        shelf = shelf_for(log.state, root.config, clock.now())
+        if log.state.status == "open" and claims.is_claimed(log):
+            return log.state.shelf
+        if shelf == "stalled":
+            _write_diagnosis(root, log)
+        return shelf
+
+    def move() -> r.Shelf | None:
+        shelf = placement.shelve(root, entry.impulse, choose, entry.places)
+        _require_no_twin(root, entry.impulse, entry.places)
+        return shelf
+
+    try:
+        shelf = access.retrying(root, entry.name, move)
+    except Error as error:
+        agenda.problems[entry.impulse] = error
+        return None
+    if shelf == "stalled":
+        agenda.read(entry.impulse, [Place(layout.STALLED, 0, entry.impulse)])
+    else:
+        del agenda.entries[entry.impulse]
+    return shelf
+
+
+def _require_no_twin(root: Root, impulse: str, seen: list[Place]) -> None:
+    with root.name_lock(impulse):
+        home = names.locate(root, impulse)
+        for place in seen:
+            ours = home is not None and place.path == home.path
+            if not ours and root.dir.probe(place.path) and root.dir.is_dir(place.path):
+                what = "a second copy of its folder" if home else "a folder that no name leads to"
+                raise damaged(impulse, f"{place.path} is {what}")
+
+
+def _clear_stray(root: Root, agenda: Agenda, impulse: str, places: list[Place]) -> None:
+    def clear() -> None:
+        placement.shelve(root, impulse, lambda log: log.state.shelf, places)
+        _require_no_twin(root, impulse, places)
+
+    try:
+        access.retrying(root, impulse, clear)
+    except Error as error:
+        agenda.problems[impulse] = error
+
+
+def _write_diagnosis(root: Root, log: Log) -> None:
+    """A copy of what the manifest says, for people with only a shell."""
+    about = msgspec.to_builtins(status.info(root, log))
+    del about["folder"]
+    temp = layout.temp(log.impulse, "diagnosis")
+    try:
+        root.dir.write_new(temp, f"{to_json(about, indent=2)}\n".encode())
+        log.folder.unlink(layout.DIAGNOSIS)
+        root.dir.link(temp, log.folder, layout.DIAGNOSIS)
+    finally:
+        with suppress(OSError):
+            root.dir.unlink(temp)

@@ -1,0 +1,11 @@
+"""castore as a LangGraph checkpointer, and graphs as handlers. Needs the `langgraph` extra."""
+
+from importlib.util import find_spec
+
+if find_spec("langgraph") is None:
+    raise ImportError("castore.langgraph needs LangGraph: install castore with [langgraph]")
+
+from castore.langgraph.driving import handler
+from castore.langgraph.saver import CastoreSaver
+
+__all__ = ["CastoreSaver", "handler"]

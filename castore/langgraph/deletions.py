@@ -1,0 +1,59 @@
+"""Telling a deleted thread's late writes from a fresh run's first ones.
+
+A late write can only come from a process that has read or written the thread, so that process
+remembers the checkpoints it met. The store itself keeps no trace of what was deleted.
+"""
+
+from collections import deque
+
+from castore.storage.cache import Cache
+from castore.storage.manifest import Log
+from castore.storage.root import Root
+from castore.threads import graphs
+
+_THREADS = 4096
+_IDS = 32
+
+
+class Witness:
+    """What this process has seen of one name."""
+
+    def __init__(self) -> None:
+        self._incarnation: str | None = None
+        self._live: deque[str] = deque(maxlen=_IDS)
+        self._dead: deque[str] = deque(maxlen=8 * _IDS)
+        self.restarted = True  # whether a run has looked for the head since the deletion
+
+    def look(self, log: Log | None) -> None:
+        incarnation = log.header.id if log else None
+        if self._incarnation not in (None, incarnation):
+            self._dead.extend(self._live.copy())
+            self._live.clear()
+            self.restarted = False
+        self._incarnation = incarnation
+
+    def saw(self, log: Log, *ids: str | None) -> None:
+        self.look(log)
+        self._live.extend(id for id in ids if id and id not in self._live.copy())
+
+    def admits(self, log: Log | None, ns: str, anchor: str | None, own: str | None) -> bool:
+        """Whether to take a write that hangs on checkpoint `anchor`, and makes checkpoint `own`."""
+        self.look(log)
+        if anchor is None:
+            self._dead = deque((id for id in self._dead.copy() if id != own), self._dead.maxlen)
+            return True
+        late = anchor in self._dead.copy() and not (log and graphs.node(log, ns, anchor))
+        if late or (log is None and not self.restarted):
+            self._dead.append(own or anchor)
+            return False
+        return True
+
+
+_witnesses: Cache[tuple[str, str], Witness] = Cache(_THREADS)
+
+
+def witness(root: Root, name: str) -> Witness:
+    found = _witnesses.get((root.bonds, name))
+    if found is None:
+        _witnesses.put((root.bonds, name), found := Witness())
+    return found

@@ -1,0 +1,379 @@
+"""The checkpointer. Each async method serializes where it is called, and waits for a thread."""
+
+import asyncio
+import builtins
+import logging
+from collections.abc import AsyncIterator, Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
+from itertools import islice
+from typing import Any, Self, TypeVar
+
+from langchain_core.runnables import RunnableConfig
+from langgraph.checkpoint.base import (
+    BaseCheckpointSaver,
+    ChannelVersions,
+    Checkpoint,
+    CheckpointMetadata,
+    CheckpointTuple,
+    DeltaChannelHistory,
+    get_checkpoint_id,
+    get_checkpoint_metadata,
+)
+from langgraph.checkpoint.serde.base import SerializerProtocol
+
+from castore.errors import Damaged, UsageError
+from castore.langgraph import copying, serializing
+from castore.langgraph.deletions import witness
+from castore.storage import access
+from castore.storage.config import positive
+from castore.storage.manifest import Log
+from castore.storage.packing import Plain
+from castore.storage.reading import Reader
+from castore.storage.records import Node, Writes
+from castore.store import Store
+from castore.thread import PathLike
+from castore.threads import forks, graphs, importing, listing, retention
+
+T = TypeVar("T")
+
+logger = logging.getLogger("castore.langgraph")
+
+
+def _address(config: RunnableConfig) -> tuple[Any, str, str | None]:
+    settings = config.get("configurable") or {}
+    if settings.get("thread_id") is None:
+        raise UsageError(
+            "the config names no thread", hint='pass {"configurable": {"thread_id": ...}}'
+        )
+    return settings["thread_id"], settings.get("checkpoint_ns") or "", settings.get("checkpoint_id") or None
+
+
+class CastoreSaver(BaseCheckpointSaver[Any]):
+    """A LangGraph checkpointer on a castore store, for sync and async graphs alike.
+
+    With `keep_last`, each thread drops older checkpoints as it goes.
+    """
+
+    def __init__(
+        self,
+        store: Store | PathLike,
+        *,
+        serde: SerializerProtocol | None = None,
+        keep_last: int | None = None,
+    ) -> None:
+        super().__init__(serde=serde)
+        self.store = store if isinstance(store, Store) else Store(store)
+        self._root = self.store._root
+        self._keep_last = None if keep_last is None else positive(keep_last, "keep_last")
+
+    # There is nothing to open or close. These let it stand wherever another saver stood.
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        pass
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        pass
+
+    def _read(self, thread_id: Any, work: Callable[[Reader], T]) -> T | None:
+        def read(log: Log | None) -> T | None:
+            return work(Reader(log, self._root.values)) if log else None
+
+        return access.using(self._root, str(thread_id), read)
+
+    def get_tuple(self, config: RunnableConfig) -> CheckpointTuple | None:
+        thread_id, ns, id = _address(config)
+        seen = witness(self._root, str(thread_id))
+
+        def read(log: Log | None) -> CheckpointTuple | None:
+            seen.look(log)
+            seen.restarted |= not ns and id is None
+            if log and log.state.shape == "plain":
+                graphs.require_graph(log)
+            node = graphs.node(log, ns, id) if log else None
+            if not log or not node:
+                return None
+            seen.saw(log, node.id)
+            found = serializing.load_tuple(self.serde, Reader(log, self._root.values), node, thread_id)
+            return found._replace(config=config) if id else found
+
+        return access.using(self._root, str(thread_id), read)
+
+    def list(
+        self,
+        config: RunnableConfig | None,
+        *,
+        filter: dict[str, Any] | None = None,
+        before: RunnableConfig | None = None,
+        limit: int | None = None,
+    ) -> Iterator[CheckpointTuple]:
+        settings = (config or {}).get("configurable") or {}
+        named = settings.get("thread_id")
+        found = (
+            self._read(thread_id, lambda reader: self._listed(reader, thread_id, ns, id, filter))  # noqa: B023
+            for thread_id in (self._graph_threads() if named is None else [named])
+            for ns, id in self._read(thread_id, lambda reader: _ids(reader.log, settings, before)) or ()
+        )
+        yield from islice((each for each in found if each), None if limit is None else max(0, limit))
+
+    def _graph_threads(self) -> Iterator[str]:
+        found = listing.select(self._root, None, None, lambda log: (log.name, log.state.shape))
+        return (name for name, shape in found if shape == "graph")
+
+    def _listed(
+        self, reader: Reader, thread_id: Any, ns: str, id: str, wanted: dict[str, Any] | None
+    ) -> CheckpointTuple | None:
+        node = graphs.node(reader.log, ns, id)
+        if node and wanted:
+            metadata = self._metadata(reader, node)
+            if any(metadata.get(key) != value for key, value in wanted.items()):
+                return None
+        return serializing.load_tuple(self.serde, reader, node, thread_id) if node else None
+
+    def _metadata(self, reader: Reader, node: Node) -> Any:
+        return serializing.load(self.serde, reader, reader.locate(node, graphs.METADATA))
+
+    def put(
+        self,
+        config: RunnableConfig,
+        checkpoint: Checkpoint,
+        metadata: CheckpointMetadata,
+        new_versions: ChannelVersions,
+    ) -> RunnableConfig:
+        return self._prepare_put(config, checkpoint, metadata, new_versions)()
+
+    def _prepare_put(
+        self,
+        config: RunnableConfig,
+        checkpoint: Checkpoint,
+        metadata: CheckpointMetadata,
+        new_versions: ChannelVersions,
+    ) -> Callable[[], RunnableConfig]:
+        """Serialize now, before a node can change the values, and return the writing."""
+        thread_id, ns, parent_id = _address(config)
+        serde, id = self.serde, checkpoint["id"]
+        values, versions = dict(checkpoint["channel_values"]), dict(checkpoint["channel_versions"])
+        merged = get_checkpoint_metadata(config, metadata)
+        plains = serializing.dump_frame(serde, checkpoint, merged)
+        plains |= serializing.dump_channels(serde, values, [c for c in values if c in new_versions])
+        unchanged = {c: version for c, version in versions.items() if c not in new_versions}
+
+        def write(log: Log) -> None:
+            parent = graphs.node(log, ns, parent_id) if parent_id else None
+            inherited = self._inherited(log, parent, unchanged)
+            rest = [c for c in values if c not in new_versions and c not in inherited]
+            everything: dict[str, Plain] = plains | serializing.dump_channels(serde, values, rest)
+            record = graphs.new_node(ns, id, parent_id, merged, {*values, *inherited})
+            graphs.put_node(self._root, log, record, everything, parent, inherited.values())
+            if self._keep_last and not ns:
+                retention.keep_up(self._root, log.name, log.state, self._keep_last)
+
+        def finish() -> RunnableConfig:
+            under = graphs.new_node(ns, id, None, merged, ()).under
+            self._write(str(thread_id), ns if parent_id else "", parent_id or under, id, write)
+            return serializing.config_of(thread_id, ns, id)
+
+        return finish
+
+    def _inherited(
+        self, log: Log, parent: Node | None, versions: Mapping[str, Any]
+    ) -> dict[str, str]:
+        """The parent's channels that are at the same version here, and their keys."""
+        held = {c: key for c, key in graphs.channels(parent).items() if c in versions} if parent else {}
+        if not parent or not held:
+            return {}
+        reader = Reader(log, self._root.values)
+        frame = serializing.load(self.serde, reader, reader.locate(parent, graphs.FRAME))
+        return {c: key for c, key in held.items() if frame["channel_versions"].get(c) == versions[c]}
+
+    def _write(
+        self, name: str, ns: str, anchor: str | None, own: str | None, write: Callable[[Log], None]
+    ) -> None:
+        seen = witness(self._root, name)
+
+        def admitted(log: Log | None) -> None:
+            if not seen.admits(log, ns, anchor, own):
+                logger.warning("dropped a late write of a run whose thread %r was deleted", name)
+                return
+            log = log or access.create(self._root, name)[0]
+            write(log)
+            seen.saw(log, anchor, own)
+
+        access.using(self._root, name, admitted)
+
+    def put_writes(
+        self,
+        config: RunnableConfig,
+        writes: Sequence[tuple[str, Any]],
+        task_id: str,
+        task_path: str = "",
+    ) -> None:
+        self._prepare_writes(config, writes, task_id, task_path)()
+
+    def _prepare_writes(
+        self, config: RunnableConfig, writes: Sequence[tuple[str, Any]], task: str, task_path: str
+    ) -> Callable[[], None]:
+        thread_id, ns, id = _address(config)
+        if id is None:
+            raise UsageError("the config names no checkpoint", hint="pass the one put() returned")
+        plains = serializing.dump_writes(self.serde, writes)
+
+        def write(log: Log) -> None:
+            graphs.put_writes(self._root, log, Writes(id, task, ns, task_path), plains)
+
+        return lambda: self._write(str(thread_id), ns, id, None, write) if plains else None
+
+    def get_delta_channel_history(
+        self, *, config: RunnableConfig, channels: Sequence[str]
+    ) -> Mapping[str, DeltaChannelHistory]:
+        """Reads only those channels' writes and seeds, not each ancestor's whole state."""
+        thread_id, ns, id = _address(config)
+
+        def read(reader: Reader) -> dict[str, DeltaChannelHistory]:
+            node, found = graphs.node(reader.log, ns, id), {}
+            for channel, (seed, writes) in graphs.history(reader, node, channels).items() if node else ():
+                found[channel] = DeltaChannelHistory(
+                    writes=serializing.load_writes(self.serde, reader, writes)
+                )
+                if seed:
+                    found[channel]["seed"] = serializing.load(self.serde, reader, seed)
+            return found
+
+        return self._read(thread_id, read) or {channel: {"writes": []} for channel in channels}
+
+    def get_next_version(self, current: Any, channel: None) -> Any:
+        """A count. Values are never keyed by version, so forks need no random part in it."""
+        if isinstance(current, str):
+            return f"{int(current.split('.')[0]) + 1:032}.0"
+        return 1 if current is None else current + 1
+
+    def delete_thread(self, thread_id: str) -> None:
+        seen = witness(self._root, str(thread_id))
+
+        def note_head(reader: Reader) -> None:
+            head = reader.log.record_at(reader.log.state.head) if reader.log.state.head else None
+            seen.saw(reader.log, head.id if isinstance(head, Node) else None)
+
+        with suppress(Damaged):
+            self._read(thread_id, note_head)
+        self.store.thread(str(thread_id)).delete()
+        seen.look(None)
+
+    def _retain(self, name: str, choose: Callable[[Log], "builtins.list[Node]"], why: str) -> None:
+        def plan(log: Log) -> retention.Plan:
+            return retention.keep_nodes(log, choose(log))
+
+        if self._read(name, lambda reader: plan(reader.log).dropped):
+            retention.apply(self._root, name, plan, why, wait=True)
+
+    def prune(self, thread_ids: Sequence[str], *, strategy: str = "keep_latest") -> None:
+        """`keep_latest` keeps each namespace's head, the pins, and what DeltaChannels need."""
+        if strategy not in ("keep_latest", "delete"):
+            raise UsageError(f"{strategy!r} is no strategy", hint='use "keep_latest" or "delete"')
+
+        def latest(log: Log) -> builtins.list[Node]:
+            pinned, spaces = log.state.pins.values(), retention.visible_nodes(log).values()
+            return [n for nodes in spaces for n in nodes if n is nodes[-1] or n.op in pinned]
+
+        for thread_id in [thread_ids] if isinstance(thread_ids, str) else thread_ids:
+            if strategy == "delete":
+                self.delete_thread(thread_id)
+            else:
+                self._retain(str(thread_id), latest, "prune(keep_latest)")
+
+    def delete_for_runs(self, run_ids: Sequence[str]) -> None:
+        """Reads the metadata of every checkpoint in the store."""
+        doomed = {run_ids} if isinstance(run_ids, str) else set(map(str, run_ids))
+
+        def others(log: Log) -> builtins.list[Node]:
+            reader = Reader(log, self._root.values)
+            nodes = (log.get(n.at, Node) for ns in retention.visible_nodes(log).values() for n in ns)
+            return [n for n in nodes if str(self._metadata(reader, n).get("run_id")) not in doomed]
+
+        for name in self._graph_threads() if doomed else ():
+            self._retain(name, others, "delete_for_runs")
+
+    def copy_thread(self, source_thread_id: str, target_thread_id: str) -> None:
+        target = str(target_thread_id)
+        self._read(source_thread_id, lambda reader: forks.copy_graph(self._root, reader.log, target))
+
+    def import_from(
+        self,
+        source: BaseCheckpointSaver[Any],
+        thread_ids: Iterable[Any] | None = None,
+        *,
+        progress: Callable[[int, int], object] | None = None,
+    ) -> importing.ImportReport:
+        """Copy those threads, or all, from another saver. Repeating it copies only what is new."""
+        threads = copying.threads_of(source, self.serde, thread_ids)
+        return importing.import_threads(self._root, threads, progress)
+
+    async def aget_tuple(self, config: RunnableConfig) -> CheckpointTuple | None:
+        return await asyncio.to_thread(self.get_tuple, config)
+
+    async def alist(
+        self,
+        config: RunnableConfig | None,
+        *,
+        filter: dict[str, Any] | None = None,
+        before: RunnableConfig | None = None,
+        limit: int | None = None,
+    ) -> AsyncIterator[CheckpointTuple]:
+        found = self.list(config, filter=filter, before=before, limit=limit)
+        while batch := await asyncio.to_thread(lambda: [*islice(found, 4)]):
+            for each in batch:
+                yield each
+
+    async def aput(
+        self,
+        config: RunnableConfig,
+        checkpoint: Checkpoint,
+        metadata: CheckpointMetadata,
+        new_versions: ChannelVersions,
+    ) -> RunnableConfig:
+        return await asyncio.to_thread(self._prepare_put(config, checkpoint, metadata, new_versions))
+
+    async def aput_writes(
+        self,
+        config: RunnableConfig,
+        writes: Sequence[tuple[str, Any]],
+        task_id: str,
+        task_path: str = "",
+    ) -> None:
+        await asyncio.to_thread(self._prepare_writes(config, writes, task_id, task_path))
+
+    async def aget_delta_channel_history(
+        self, *, config: RunnableConfig, channels: Sequence[str]
+    ) -> Mapping[str, DeltaChannelHistory]:
+        return await asyncio.to_thread(self.get_delta_channel_history, config=config, channels=channels)
+
+    async def adelete_thread(self, thread_id: str) -> None:
+        await asyncio.to_thread(self.delete_thread, thread_id)
+
+    async def adelete_for_runs(self, run_ids: Sequence[str]) -> None:
+        await asyncio.to_thread(self.delete_for_runs, run_ids)
+
+    async def acopy_thread(self, source_thread_id: str, target_thread_id: str) -> None:
+        await asyncio.to_thread(self.copy_thread, source_thread_id, target_thread_id)
+
+    async def aprune(self, thread_ids: Sequence[str], *, strategy: str = "keep_latest") -> None:
+        await asyncio.to_thread(self.prune, thread_ids, strategy=strategy)
+
+
+def _ids(log: Log, settings: Mapping[str, Any], before: RunnableConfig | None) -> list[tuple[str, str]]:
+    """Newest first within each namespace, by the order of writing and not by any clock."""
+    known = graphs.index(log)
+    with known.mutex:
+        spaces = {ns: list(nodes) for ns, nodes in known.nodes.items()}
+    limit, found = get_checkpoint_id(before) if before else None, []
+    for ns, ids in spaces.items():
+        if settings.get("checkpoint_ns") in (None, ns):
+            if limit:
+                ids = ids[: ids.index(limit)] if limit in ids else [id for id in ids if id < limit]
+            found += [(ns, id) for id in reversed(ids) if settings.get("checkpoint_id") in (None, "", id)]
+    return found

@@ -1,0 +1,82 @@
+"""Between LangGraph's objects and a graph thread's records, through the graph's serializer."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from langchain_core.runnables import RunnableConfig
+from langgraph.checkpoint.base import WRITES_IDX_MAP, Checkpoint, CheckpointTuple
+from langgraph.checkpoint.serde.base import SerializerProtocol
+
+from castore.errors import Unstorable
+from castore.storage.packing import Plain
+from castore.storage.reading import Reader, Stored
+from castore.storage.records import Node
+from castore.threads import graphs
+
+
+def dump(serde: SerializerProtocol, value: Any, what: str) -> Plain:
+    try:
+        kind, data = serde.dumps_typed(value)
+    except Exception as error:
+        raise Unstorable(
+            f"can't store {what}: {error}",
+            hint="keep clients and handles in the runtime context, or pass a serde= that knows it",
+        ) from error
+    return Plain(f"serde:{kind}", bytes(data))
+
+
+def load(serde: SerializerProtocol, reader: Reader, stored: Stored) -> Any:
+    return serde.loads_typed((stored.value.type.removeprefix("serde:"), reader.read(stored)))
+
+
+def dump_frame(
+    serde: SerializerProtocol, checkpoint: Checkpoint, metadata: Mapping[str, Any]
+) -> dict[str, Plain]:
+    frame = {key: value for key, value in checkpoint.items() if key not in ("id", "channel_values")}
+    return {
+        graphs.FRAME: dump(serde, frame, "the checkpoint"),
+        graphs.METADATA: dump(serde, metadata, "the checkpoint's metadata"),
+    }
+
+
+def dump_channels(
+    serde: SerializerProtocol, values: Mapping[str, Any], channels: Sequence[str]
+) -> dict[str, Plain]:
+    return {graphs.key_of(c): dump(serde, values[c], f"channel {c!r}") for c in channels}
+
+
+def dump_writes(serde: SerializerProtocol, writes: Sequence[tuple[str, Any]]) -> dict[str, Plain]:
+    return {
+        f"{WRITES_IDX_MAP.get(channel, index)}:{channel}": dump(
+            serde, value, f"a write to channel {channel!r}"
+        )
+        for index, (channel, value) in enumerate(writes)
+    }
+
+
+def config_of(thread_id: Any, ns: str, id: str) -> RunnableConfig:
+    return {"configurable": {"thread_id": thread_id, "checkpoint_ns": ns, "checkpoint_id": id}}
+
+
+def load_writes(
+    serde: SerializerProtocol, reader: Reader, writes: Sequence[graphs.Write]
+) -> list[tuple[str, str, Any]]:
+    return [(w.task, w.channel, load(serde, reader, reader.locate(w.record, w.key))) for w in writes]
+
+
+def load_tuple(
+    serde: SerializerProtocol, reader: Reader, node: Node, thread_id: Any
+) -> CheckpointTuple:
+    """New objects on every call, since the graph's loop changes what it is given."""
+
+    def value(key: str) -> Any:
+        return load(serde, reader, reader.locate(node, key))
+
+    values = {channel: value(key) for channel, key in graphs.channels(node).items()}
+    return CheckpointTuple(
+        config=config_of(thread_id, node.ns, node.id),
+        checkpoint={**value(graphs.FRAME), "id": node.id, "channel_values": values},  # type: ignore[typeddict-item]
+        metadata=value(graphs.METADATA),
+        parent_config=config_of(thread_id, node.ns, node.parent) if node.parent else None,
+        pending_writes=load_writes(serde, reader, graphs.pending(reader.log, node.ns, node.id)),
+    )

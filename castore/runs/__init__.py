@@ -1,0 +1,1 @@
+"""Durable functions: handlers, steps, retry policy, gates and freshness."""

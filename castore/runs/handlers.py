@@ -1,0 +1,149 @@
+"""Handlers: the functions that do a thread's work, each under a path."""
+
+import functools
+import sys
+from collections.abc import Callable
+from typing import Any, Generic, NamedTuple, ParamSpec, TypeVar, overload
+
+from castore.errors import UsageError
+from castore.runs import policy, steps
+from castore.runs.policy import Retry
+from castore.runs.scopes import Scope
+from castore.storage.packing import Plain
+from castore.storage.root import Root
+from castore.text import is_utf8
+from castore.threads import encoding, registry
+
+P = ParamSpec("P")
+T = TypeVar("T")
+
+FALLBACK = "*"
+
+
+class Arguments(NamedTuple):
+    """A call's arguments by name. `params` lists those that are passed by position."""
+
+    values: dict[str, Any]
+    params: list[str]
+
+    @classmethod
+    def of(cls, args: tuple[Any, ...], kwargs: dict[str, Any], names: list[str]) -> "Arguments":
+        params = [names[i] if i < len(names) else f"#{i}" for i in range(len(args))]
+        params = [f"#{i}" if name in kwargs else name for i, name in enumerate(params)]
+        return cls(dict(zip(params, args, strict=True)) | kwargs, params)
+
+    def encode(self) -> dict[str, Plain]:
+        return {key: encoding.encode(v, f"the argument {key}") for key, v in self.values.items()}
+
+    @property
+    def args(self) -> tuple[Any, ...]:
+        return tuple(self.values[name] for name in self.params)
+
+    @property
+    def kwargs(self) -> dict[str, Any]:
+        return {name: value for name, value in self.values.items() if name not in self.params}
+
+
+class Handler(Generic[P, T]):
+    """A function that a store can run and resume. Calling it directly is a plain call."""
+
+    _takes_turns = False  # whether new arguments start a finished thread again
+
+    def __init__(
+        self,
+        path: str,
+        function: Callable[P, T],
+        retry: Retry | None = None,
+        ready: Callable[..., object] | None = None,
+    ) -> None:
+        check_path(path)
+        policy.check_retry(retry)
+        functools.update_wrapper(self, function, updated=())
+        self.path, self.retry, self.ready = path, retry, ready
+        self._function = function
+        self._is_async = steps.is_async(function)
+        self._signature = steps.signature_of(function)
+
+    def __call__(self, *args: P.args, **kwargs: P.kwargs) -> T:
+        return self._function(*args, **kwargs)
+
+    def __repr__(self) -> str:
+        return f"<handler {self.path!r}>"
+
+    def __reduce__(self) -> str | tuple[Any, ...]:
+        """By name where a decorator has put this in its function's place, for other processes."""
+        name = getattr(self, "__qualname__", "")
+        if getattr(sys.modules.get(self.__module__), name, None) is self:
+            return name
+        return Handler, (self.path, self._function, self.retry, self.ready)
+
+    # What follows is for the runs layer, and for the LangGraph face to override.
+
+    def _bind(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Arguments:
+        try:
+            bound = self._signature.bind(*args, **kwargs)
+        except TypeError as error:
+            raise UsageError(
+                f"the arguments do not fit {self.path!r}: {error}",
+                hint=f"it takes {self._signature}",
+            ) from None
+        parameters = self._signature.parameters.values()
+        names = [each.name for each in parameters if each.kind < each.VAR_POSITIONAL]
+        return Arguments.of(bound.args, bound.kwargs, names)
+
+    def _same(self, given: Arguments, recorded: Arguments) -> bool:
+        recorded = self._bind(recorded.args, recorded.kwargs)
+        return encoding.canonical(given.values, "") == encoding.canonical(recorded.values, "")
+
+    def _invoke(self, scope: Scope, arguments: Arguments) -> Any:
+        function: Callable[..., Any] = self._function
+        return function(*arguments.args, **arguments.kwargs)
+
+    def _result(self, root: Root, thread: str, recorded: Any) -> Any:
+        return recorded
+
+
+def check_path(path: object) -> None:
+    if not isinstance(path, str) or not 0 < len(path) <= 500 or not is_utf8(path):
+        raise UsageError(
+            f"a handler's path is text of 1 to 500 characters, not {path!r:.60}",
+            hint='write @castore.handler("orders/ship")',
+        )
+
+
+def default_path(function: Any) -> str:
+    module = registry.module_name(getattr(function, "__module__", None) or "")
+    return f"{module}:{getattr(function, '__qualname__', steps.name_of(function))}"
+
+
+@overload
+def handler(path: Callable[P, T], /) -> Handler[P, T]: ...
+@overload
+def handler(
+    path: str | None = None,
+    /,
+    *,
+    retry: Retry | None = None,
+    ready: Callable[..., object] | None = None,
+) -> Callable[[Callable[P, T]], Handler[P, T]]: ...
+def handler(
+    path: Any = None, /, *, retry: Retry | None = None, ready: Callable[..., object] | None = None
+) -> Any:
+    """Make a function the handler for a path; by default `module:function`, and `*` for any.
+
+    `ready` is called with the run's arguments before each attempt. While it returns false, the
+    entry stays in place and uses no attempt.
+    """
+    if callable(path):
+        return Handler(default_path(path), path, retry, ready)
+    return lambda fn: Handler(default_path(fn) if path is None else path, fn, retry, ready)
+
+
+def as_handler(function: object) -> Handler[..., Any]:
+    if isinstance(function, Handler):
+        return function
+    if not callable(function):
+        raise UsageError(
+            f"{function!r:.60} is not a handler", hint="pass a function, or a @castore.handler"
+        )
+    return Handler(default_path(function), function)

@@ -1,0 +1,1 @@
+"""Bytes on disk: layout, names, manifests, blobs, recipes and locks."""

@@ -1,0 +1,40 @@
+"""Cutting large values where their content says, so that an insertion moves few boundaries."""
+
+from collections.abc import Iterable, Iterator
+
+CHUNK_MIN_BYTES = 2**20
+CHUNK_MAX_BYTES = 4 * 2**20
+
+Buffer = bytes | memoryview
+
+
+def chunks(segments: Iterable[Buffer]) -> Iterator[bytes]:
+    """The segments' bytes, cut anew. Each chunk is a copy, which its owner can no longer change."""
+    from pyfastcdc import FastCDC
+
+    cutter = FastCDC(2**19, min_size=CHUNK_MIN_BYTES, max_size=CHUNK_MAX_BYTES)
+
+    def first_cut(data: Buffer) -> int:
+        return next(iter(cutter.cut_buf(data))).length
+
+    held: list[Buffer] = []
+    held_bytes = 0
+    for segment in segments:
+        rest = memoryview(segment)
+        while held_bytes + len(rest) >= CHUNK_MAX_BYTES:
+            if not held:
+                length = first_cut(rest[:CHUNK_MAX_BYTES])
+                yield bytes(rest[:length])
+                rest = rest[length:]
+                continue
+            window = b"".join([*held, rest[: CHUNK_MAX_BYTES - held_bytes]])
+            length = first_cut(window)
+            yield window[:length]
+            rest = rest[max(0, length - held_bytes) :]
+            held = [window[length:held_bytes]] if length < held_bytes else []
+            held_bytes = max(0, held_bytes - length)
+        if rest:
+            held.append(rest)
+            held_bytes += len(rest)
+    if held:
+        yield from (bytes(chunk.data) for chunk in cutter.cut_buf(b"".join(held)))

@@ -1,0 +1,158 @@
+"""Finding a thread by its name, finishing whatever a crash left half done on the way."""
+
+from contextlib import suppress
+
+from castore.storage import layout, survey
+from castore.storage.layout import Place
+from castore.storage.manifest import Log, Moved, damaged
+from castore.storage.root import Root
+from castore.system import fs
+
+
+def find(root: Root, impulse: str) -> Log | None:
+    """The thread's current manifest, read to its end, or None if there is surely no such thread."""
+    try:
+        if log := root.logs.get(impulse):
+            try:
+                log.refresh()
+                return log
+            except BaseException:
+                root.logs.drop(impulse)
+                raise
+    except Moved:
+        pass
+    if log := peek(root, impulse):
+        root.logs.put(impulse, log)
+    return log
+
+
+def peek(root: Root, impulse: str) -> Log | None:
+    """As `find`, but from the disk, and leaving the open threads as they are."""
+    try:
+        target = root.dir.readlink(layout.name_link(impulse))
+        if target and (place := layout.place_of(target, impulse)):
+            return open_folder(root.dir.enter(place.path), impulse)
+        if not root.dir.network and not root.dir.stat(layout.name_link(impulse)):
+            survey.require_names(root)
+            return None
+    except Moved:
+        pass
+    except OSError as error:
+        if error.errno not in fs.GONE:
+            raise
+    try:
+        with root.name_lock(impulse):
+            found = resolve(root, impulse)
+    except OSError as error:
+        if error.errno not in (*fs.DENIED, *fs.FULL):
+            raise
+        return _read_only(root, impulse)
+    return found[1] if found else None
+
+
+def open_folder(folder: fs.Dir, impulse: str, *, fresh: bool = False) -> Log:
+    """Open the highest generation in a folder. Raises Moved if it is sealed, or there is none."""
+    generations = layout.generations(folder.names(fresh=fresh))
+    if not generations:
+        raise Moved
+    log = Log.attach(folder, layout.manifest(generations[-1]), impulse, generations[-1])
+    log.refresh()
+    return log
+
+
+def claimed_place(root: Root, impulse: str) -> Place | None:
+    """Where the name points, under the name lock. On NFS only a create proves it free."""
+    link = layout.name_link(impulse)
+    survey.require_names(root)
+    if root.dir.network and root.dir.symlink(Place(layout.AGENDA, 0, impulse).target, link):
+        root.dir.unlink(link)
+        return None
+    return _read_name(root, impulse)
+
+
+def _read_name(root: Root, impulse: str) -> Place | None:
+    link = layout.name_link(impulse)
+    place = layout.place_of(root.dir.readlink(link) or "", impulse)
+    if place is None and root.dir.stat(link):
+        raise damaged(impulse, f"{link} is not a symlink to its folder")
+    return place
+
+
+def locate(root: Root, impulse: str) -> Place | None:
+    """Where the folder is, under the name lock. A name with no folder anywhere is removed."""
+    claimed = claimed_place(root, impulse)
+    if claimed is None:
+        return None
+    for place in claimed.alternatives():
+        if root.dir.probe(place.path) and root.dir.is_dir(place.path):
+            if root.dir.names(place.path, fresh=True):
+                if place.area == layout.STALLED and claimed.area == layout.AGENDA:
+                    root.dir.sync(place.parent)
+                    retarget(root, place)
+                return place
+            root.dir.rmdir(place.path)  # left by a probe
+    root.dir.unlink(layout.name_link(impulse))
+    return None
+
+
+def resolve(root: Root, impulse: str) -> tuple[Place, Log] | None:
+    """The sure way to a thread, under the name lock."""
+    place = locate(root, impulse)
+    if place is None:
+        return None
+    folder = root.dir.enter(place.path)
+    while generations := layout.generations(folder.names(fresh=True)):
+        entry = layout.manifest(generations[-1])
+        folder.probe(entry)
+        log = Log.attach(folder, entry, impulse, generations[-1])
+        try:
+            log.refresh()
+            return place, log
+        except Moved as moved:
+            if moved.seal is None:
+                raise
+            if moved.seal.next is None:
+                log.close()
+                discard(root, place)
+                return None
+            if not folder.probe(moved.seal.next):
+                raise damaged(log.name, "its newest generation is missing") from None
+            folder.link(moved.seal.next, folder, layout.manifest(log.generation + 1))
+            folder.sync()
+    raise damaged(impulse, f"{place.path} holds no manifest")
+
+
+def _read_only(root: Root, impulse: str) -> Log | None:
+    """Plain lookups, for a store that can't be written. On NFS they can be out of date."""
+    claimed = _read_name(root, impulse)
+    for place in claimed.alternatives() if claimed else ():
+        if root.dir.is_dir(place.path):
+            folder = root.dir.enter(place.path)
+            try:
+                return open_folder(folder, impulse)
+            except Moved as moved:
+                if moved.seal and moved.seal.next:
+                    generation = layout.generations(folder.names())[-1] + 1
+                    log = Log.attach(folder, moved.seal.next, impulse, generation)
+                    log.refresh()
+                    return log
+    return None
+
+
+def retarget(root: Root, place: Place) -> None:
+    """Point the name at `place`, durably, under the name lock."""
+    temp = layout.temp(place.impulse, "link")
+    root.dir.symlink(place.target, temp)
+    root.dir.rename(temp, root.dir, layout.name_link(place.impulse))
+    root.dir.sync(layout.NAMES)
+
+
+def discard(root: Root, place: Place) -> None:
+    """Take a deleted thread out of the tree and free its name. Its bytes wait in `tmp/`."""
+    root.dir.rename(place.path, root.dir, layout.temp(place.impulse, "deleted"))
+    root.dir.sync(place.parent)
+    root.dir.unlink(layout.name_link(place.impulse))
+    root.dir.sync(layout.NAMES)
+    with suppress(OSError):
+        if place.area != layout.STALLED:
+            root.dir.rmdir(place.parent)

@@ -1,0 +1,154 @@
+"""Deleting threads, and clearing what deletions, generations and crashes leave behind."""
+
+from collections.abc import Callable
+from contextlib import suppress
+from os import stat_result
+
+from castore.errors import Damaged
+from castore.storage import layout, lines, names, placement
+from castore.storage.layout import Place
+from castore.storage.manifest import Log, Moved
+from castore.storage.records import Seal
+from castore.storage.root import Root
+from castore.system import clock, fs
+
+_TEMP_LIFE_S = 3600
+
+
+def delete(root: Root, impulse: str, allowed: Callable[[Log], bool] | None = None) -> bool:
+    """Remove a thread and every byte that only it used. `allowed` has the last word, under lock."""
+    with root.tidy_lock(), root.name_lock(impulse):
+        root.logs.drop(impulse)
+        try:
+            found = names.resolve(root, impulse)
+        except Damaged:
+            if allowed:
+                raise
+            place = names.locate(root, impulse)
+            if place:
+                _delete_damaged(root, place)
+            clear_leftovers(root, impulse, deleted=True)
+            return True
+        if found:
+            place, log = found
+            with log.exclusive:
+                if allowed and not allowed(log):
+                    return False
+                _seal_and_discard(root, place, log)
+            log.close()
+            placement.remove_links(root, placement.links_of(log))
+        clear_leftovers(root, impulse, deleted=True)
+        return found is not None
+
+
+def _seal_and_discard(root: Root, place: Place, log: Log) -> None:
+    try:
+        mark_unfinished(root, log.impulse)
+        log.append(Seal())
+    except OSError as error:
+        if error.errno not in fs.FULL:
+            raise
+        # No room for a seal. Writers also stop at a manifest that has no name left.
+        with log.folder.open(layout.manifest(log.generation), fs.UPDATE) as file:
+            if log.file.fd < 0:
+                file.lock()
+            names.discard(root, place)
+            log.folder.unlink(layout.manifest(log.generation))
+    else:
+        names.discard(root, place)
+
+
+def _delete_damaged(root: Root, place: Place) -> None:
+    folder = root.dir.enter(place.path)
+    for generation in layout.generations(folder.names())[-1:]:
+        log = Log.attach(folder, layout.manifest(generation), place.impulse, generation)
+        with log.file, suppress(OSError):
+            log.file.lock()
+            seal_damaged(log, Seal())
+    names.discard(root, place)
+
+
+def seal_damaged(log: Log, seal: Seal) -> None:
+    """Seal a manifest that can't be read to its end, for writers that still have it open."""
+    log.size = log.file.stat().st_size
+    for line in lines.scan(log.file.read, 0, log.size):
+        if line.record:
+            log.end, log.sum = line.end, line.sum
+    log.append(seal)
+
+
+def mark_unfinished(root: Root, impulse: str) -> None:
+    """Leave a note in `tmp/`, so that a beat looks at this thread if the caller dies."""
+    root.dir.open(layout.temp(impulse, "todo"), fs.NEW).close()
+    root.dir.sync(layout.TEMP)
+
+
+def remove_blobs(root: Root, parent: fs.Dir, path: str) -> None:
+    """Remove a folder of blobs, and the pool's entries that nothing else uses."""
+    for name in parent.names(path, fresh=True):
+        release(root, name, parent.stat(f"{path}/{name}"))
+        parent.remove(f"{path}/{name}")
+    parent.rmdir(path)
+
+
+def release(root: Root, name: str, leaving: stat_result | None = None) -> bool:
+    """Drop a pool entry that has no other link but `leaving`. A race can only cost sharing."""
+    pooled = root.dir.fresh_stat(f"{layout.POOL}/{name}")
+    if pooled and pooled.st_nlink <= 1 + bool(leaving and leaving.st_ino == pooled.st_ino):
+        root.dir.remove(f"{layout.POOL}/{name}")
+        return True
+    return False
+
+
+def remove_folder(root: Root, path: str) -> None:
+    for entry in filter(layout.is_blobs, root.dir.names(path, fresh=True)):
+        remove_blobs(root, root.dir, f"{path}/{entry}")
+    root.dir.remove(path)
+
+
+def sweep_generations(root: Root, log: Log) -> None:
+    """Remove every generation but the current one, holding the tidy and name locks."""
+    entries = log.folder.names(fresh=True)
+    for generation in layout.generations(entries):
+        if generation < log.generation:
+            log.folder.unlink(layout.manifest(generation))
+    for entry in entries:
+        if entry.startswith(layout.DRAFT):
+            log.folder.unlink(entry)
+        elif layout.is_blobs(entry) and entry != layout.blobs(log.generation):
+            remove_blobs(root, log.folder, entry)
+
+
+def clear_leftovers(root: Root, impulse: str, *, deleted: bool = False) -> None:
+    """Clear a thread's entries in `tmp/`, holding the tidy and name locks.
+
+    Only blobs and loose files are written without the name lock, so all else there is dead.
+    """
+    for area in (layout.TEMP, *([layout.QUARANTINE] if deleted else [])):
+        entries = [e for e in root.dir.names(area, fresh=True) if layout.owner_of(e) == impulse]
+        # Blobs go first, since their links count; the note that brings a beat back goes last.
+        for entry in sorted(entries, key=lambda e: (e.endswith(".todo"), not _is_loose(e))):
+            if deleted or not _is_loose(entry):
+                remove_folder(root, f"{area}/{entry}")
+        if deleted and entries:
+            root.dir.sync(area)
+
+
+def _is_loose(entry: str) -> bool:
+    return entry.endswith((".blob", ".file"))
+
+
+def clear_temp(root: Root) -> int:
+    """Finish what crashed processes began, holding the tidy lock. Returns the entries cleared."""
+    entries = root.dir.names(layout.TEMP, fresh=True)
+    for entry in filter(_is_loose, entries):
+        found = root.dir.stat(f"{layout.TEMP}/{entry}")
+        if found and clock.now() - found.st_mtime > _TEMP_LIFE_S:
+            root.dir.remove(f"{layout.TEMP}/{entry}")
+    owners = {layout.owner_of(entry) for entry in entries if not _is_loose(entry)}
+    for impulse in filter(layout.is_impulse, owners):
+        with root.name_lock(impulse), suppress(Damaged, Moved):
+            if thread := names.resolve(root, impulse):
+                sweep_generations(root, thread[1])
+            clear_leftovers(root, impulse)
+    return len(set(entries) - set(root.dir.names(layout.TEMP))) if entries else 0

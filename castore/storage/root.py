@@ -1,0 +1,180 @@
+"""A store's `bonds/` folder: making it, opening it, its locks and its errors."""
+
+import errno
+import functools
+import os
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from typing import Any
+
+from castore.errors import DiskFull, Error, NotAStore, ReadOnly, StorageError
+from castore.storage import config, layout
+from castore.storage.cache import Cache
+from castore.storage.manifest import Log
+from castore.storage.records import Record
+from castore.system import fs, host, mounts
+
+_OPEN_THREADS = 64
+_VALUE_CACHE_BYTES = 32 * 2**20
+
+
+class Root:
+    """What all work on one store shares: its folder, its policies and this process's caches."""
+
+    def __init__(self, path: str, *, create: bool, shared: bool = False) -> None:
+        self.path = os.path.abspath(path)
+        self.bonds = os.path.join(self.path, layout.BONDS)
+        self.mount = mounts.mount_of(self.bonds)
+        self.dir = fs.Dir(self.bonds, network=self.mount.network, shared=shared)
+        self.logs: Cache[str, Log] = Cache(_OPEN_THREADS)
+        self.values: Cache[str, bytes] = Cache(_VALUE_CACHE_BYTES)
+        self.durable_beat = -1
+        self.on_commit: Callable[[Record], object] | None = None  # where a drill kills its child
+        with self.explained():
+            if not self.dir.is_file(layout.CONFIG):
+                self._make_or_refuse(create)
+            self.reload()
+        for risk in self.mount.risks:
+            warnings.warn(risk, RuntimeWarning, stacklevel=3)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _reopen, (self.path,)
+
+    def reload(self) -> None:
+        data = self.dir.read(layout.CONFIG, config.CONFIG_MAX_BYTES)
+        self.config = config.parse(data, os.path.join(self.bonds, layout.CONFIG))
+        self.dir.shared = self.config.shared
+
+    def _make_or_refuse(self, create: bool) -> None:
+        if self.dir.network:
+            fs.Dir(self.path, network=True).names(fresh=True)
+        entries = set(self.dir.names(fresh=True))
+        ours = {*layout.FOLDERS, layout.TIDY_LOCK, layout.COUNTER, layout.IDENTITY, "lost+found"}
+        in_use = entries - ours or self.dir.names(layout.NAMES)
+        if layout.CONFIG in entries or self.dir.is_file(layout.CONFIG):
+            self.dir.probe(layout.CONFIG)  # so that an NFS client forgets it was missing
+            return  # another process has just made it
+        if in_use:
+            raise NotAStore(
+                f"{self.bonds} holds files but no {layout.CONFIG}",
+                hint=f"if this is a store, restore that file or write `format = {layout.FORMAT}` "
+                "into it; if not, choose another folder",
+            )
+        if os.path.basename(self.path) == layout.BONDS and is_store(os.path.dirname(self.path)):
+            raise NotAStore(
+                f"{self.path} is the inside of a store", hint=f"use {os.path.dirname(self.path)}"
+            )
+        if not create or os.path.isfile(self.path) or os.path.isfile(self.bonds):
+            raise NotAStore(
+                f"there is no store at {self.path}",
+                hint="name the folder that holds `bonds/`, or make a store with `castore init`",
+            )
+        self._make()
+
+    def _make(self) -> None:
+        """The config comes last, so a store that has one is complete. Makers may race."""
+        fs.make_root(self.bonds)
+        self.dir.share(".")
+        for folder in layout.FOLDERS:
+            self.dir.mkdir(folder)
+        for lock in (layout.TIDY_LOCK, layout.COUNTER, *layout.NAME_LOCKS):
+            self.dir.open(lock, fs.UPDATE | fs.CREATE).close()
+        self.publish(layout.IDENTITY, f"{host.token()}\n".encode())
+        self.dir.sync(layout.AGENDA)
+        text = config.TEMPLATE.format(format=layout.FORMAT, shared=str(self.dir.shared).lower())
+        self.publish(layout.CONFIG, text.encode())
+
+    def publish(self, name: str, data: bytes) -> None:
+        """Make a whole, durable file directly under `bonds/`, unless it is there already."""
+        temp = layout.temp("", "file")
+        try:
+            self.dir.write_new(temp, data)
+            self.dir.link(temp, self.dir, name)
+        finally:
+            self.dir.unlink(temp)
+        self.dir.sync()
+
+    def restore_folders(self) -> list[str]:
+        """Some ways of copying drop empty folders. `threads/` is left for a repair to rebuild."""
+        made = [f for f in layout.FOLDERS if f != layout.NAMES and self._remake(f)]
+        if made:
+            self.dir.sync()
+            self.dir.sync(layout.AGENDA)
+        return made
+
+    def _remake(self, folder: str) -> bool:
+        return not self.dir.is_dir(folder) and self.dir.mkdir(folder)
+
+    def _open_lock(self, path: str, shared: bool) -> fs.File:
+        try:
+            return self.dir.open(path, fs.READ if shared else fs.UPDATE)
+        except FileNotFoundError:
+            self.restore_folders()
+            return self.dir.open(path, fs.UPDATE | fs.CREATE)
+
+    @contextmanager
+    def _locked(self, path: str, *, shared: bool = False, wait: bool = True) -> Iterator[bool]:
+        with self._open_lock(path, shared) as file:
+            try:
+                yield file.lock(shared=shared, wait=wait)
+            finally:
+                file.unlock()
+
+    @contextmanager
+    def name_lock(self, impulse: str) -> Iterator[None]:
+        """Held to create, move, prune or delete a thread. Lock order: tidy, name, manifest."""
+        with self._locked(layout.name_lock(impulse)):
+            yield
+
+    @contextmanager
+    def tidy_lock(self, *, shared: bool = False, wait: bool = True) -> Iterator[bool]:
+        """Held to move or remove anything, and shared by backups. Yields whether it was got."""
+        with self._locked(layout.TIDY_LOCK, shared=shared, wait=wait) as held:
+            yield held
+
+    def ring(self) -> None:
+        """Wake the daemons. Their timer covers for a ring that fails."""
+        with suppress(OSError), self.dir.open(layout.BELL, fs.UPDATE | fs.CREATE) as bell:
+            bell.write(0, host.token().encode())
+
+    def explain(self, error: OSError, name: str | None = None) -> Error:
+        where = f"the store at {self.path}" if name is None else f"thread {name!r} in {self.path}"
+        reason = error.strerror or str(error)
+        if error.errno in fs.FULL:
+            return DiskFull(
+                f"can't write {where}: {reason}",
+                hint="free some space (`castore rm` works on a full disk) and try again; "
+                "everything saved before is intact",
+            )
+        if error.errno in fs.DENIED:
+            return ReadOnly(
+                f"can't use {where}: {reason}",
+                hint="check the folder's owner, mode and mount options; "
+                "`castore init --shared` makes a store for several users",
+            )
+        hint = "check the disk or the mount, then run `castore verify`"
+        if error.errno == errno.ENOLCK:
+            hint = "castore needs file locks: start the NFS lock service, or mount with NFS v4"
+        elif error.errno in (errno.ENOTDIR, errno.ENAMETOOLONG):
+            hint = "give the path of a folder"
+        return StorageError(f"can't use {where}: {error}", hint=hint)
+
+    @contextmanager
+    def explained(self, name: str | None = None) -> Iterator[None]:
+        """Turn the filesystem's errors into castore's."""
+        try:
+            yield
+        except OSError as error:
+            if isinstance(error, Error):
+                raise
+            raise self.explain(error, name) from error
+
+
+@functools.lru_cache(maxsize=8)
+def _reopen(path: str) -> Root:
+    return Root(path, create=False)
+
+
+def is_store(path: str) -> bool:
+    return os.path.isfile(os.path.join(path, layout.BONDS, layout.CONFIG))

@@ -1,0 +1,215 @@
+"""A store: the entry point to threads, runs and upkeep."""
+
+import os
+from collections.abc import Awaitable, Callable, Iterable, Sequence
+from typing import TYPE_CHECKING, Any, TypeVar, overload
+
+from castore import units
+from castore.errors import UsageError
+from castore.runs import attempts
+from castore.runs.handlers import Arguments, Handler, as_handler
+from castore.runs.policy import Retry
+from castore.runs.staging import Order
+from castore.storage import config
+from castore.storage.root import Root
+from castore.thread import PathLike, Thread
+from castore.threads import listing
+
+if TYPE_CHECKING:
+    from concurrent.futures import Executor
+
+    from castore.heartbeat.app import OnStall, Part
+    from castore.heartbeat.health import Health
+    from castore.heartbeat.ledger import BeatReport
+    from castore.upkeep.backup import BackupReport
+    from castore.upkeep.inspection import Finding
+    from castore.upkeep.pruning import Action
+
+T = TypeVar("T")
+
+
+class Store:
+    """The checkpoints under `root/bonds/`. Any number of threads, processes and hosts may share it.
+
+    The store is made if it is missing, unless `create` is false. `shared` makes a new one writable
+    for its Unix group.
+    """
+
+    def __init__(self, root: PathLike, *, create: bool = True, shared: bool = False) -> None:
+        if (
+            not isinstance(root, str | os.PathLike)
+            or not os.fspath(root)
+            or "\0" in os.fspath(root)
+        ):
+            raise UsageError(f"a store's root is a path, not {root!r:.60}", hint='Store("work")')
+        self._root = Root(os.path.expanduser(root), create=create, shared=shared)
+
+    @classmethod
+    def _on(cls, root: Root) -> "Store":
+        store = cls.__new__(cls)
+        store._root = root
+        return store
+
+    def __repr__(self) -> str:
+        return f"Store({self.root!r})"
+
+    @property
+    def root(self) -> str:
+        return self._root.path
+
+    def thread(self, name: str, *, keep_last: int | None = None) -> Thread:
+        """A handle on a thread. With `keep_last`, its saves drop older checkpoints as they go."""
+        return Thread(self._root, name, keep_last)
+
+    def threads(
+        self, *, status: str | Iterable[str] | None = None, match: str | None = None
+    ) -> list[Thread]:
+        """The threads with that status, or one of those, whose name fits a shell pattern."""
+        found = listing.select(self._root, status, match, lambda log: log.name)
+        return [self.thread(name) for name in found]
+
+    def _order(
+        self,
+        function: object,
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
+        thread: str,
+        **how: Any,
+    ) -> Order:
+        if isinstance(function, str):
+            handler: Handler[..., Any] = Handler(function, lambda *args, **kwargs: None)
+            arguments = Arguments.of(args, kwargs, [])
+        else:
+            handler = as_handler(function)
+            arguments = handler._bind(args, kwargs)
+        return Order(self._root, thread, handler, arguments, **how)
+
+    @overload
+    def run(
+        self, handler: Callable[..., Awaitable[T]], /, *args: Any, thread: str, **kwargs: Any
+    ) -> T: ...
+    @overload
+    def run(self, handler: Callable[..., T], /, *args: Any, thread: str, **kwargs: Any) -> T: ...
+    def run(self, handler: Any, /, *args: Any, thread: str, **kwargs: Any) -> Any:
+        """Make one attempt here and now, and return the result. The same call resumes the run.
+
+        Raises Waiting if it parks and Busy if another worker has it. A failure is recorded and
+        raised again.
+        """
+        order = self._order(as_handler(handler), args, kwargs, thread)
+        attempts.require_no_loop(order.handler)
+        started = attempts.start_now(order)
+        if isinstance(started, attempts.Finished):
+            return order.handler._result(self._root, thread, started.result)
+        return order.handler._result(self._root, thread, attempts.execute(started, order.handler))
+
+    @overload
+    async def arun(
+        self, handler: Callable[..., Awaitable[T]], /, *args: Any, thread: str, **kwargs: Any
+    ) -> T: ...
+    @overload
+    async def arun(
+        self, handler: Callable[..., T], /, *args: Any, thread: str, **kwargs: Any
+    ) -> T: ...
+    async def arun(self, handler: Any, /, *args: Any, thread: str, **kwargs: Any) -> Any:
+        """As `run`, in the running event loop. A sync handler runs in a thread."""
+        from asyncio import to_thread
+
+        if not as_handler(handler)._is_async:
+            return await to_thread(self.run, handler, *args, thread=thread, **kwargs)
+        order = self._order(handler, args, kwargs, thread)
+        started = await to_thread(attempts.start_now, order)
+        if isinstance(started, attempts.Finished):
+            result = started.result
+        else:
+            result = await attempts.aexecute(started, order.handler)
+        return await to_thread(order.handler._result, self._root, thread, result)
+
+    def stage(
+        self,
+        handler: Callable[..., Any] | str,
+        /,
+        *args: Any,
+        thread: str,
+        lane: str | None = None,
+        after: str | Thread | Iterable[str | Thread] = (),
+        hold: bool = False,
+        retry: Retry | None = None,
+        **kwargs: Any,
+    ) -> Thread:
+        """Leave work for the heartbeat, by its handler or its path. Staging it again does nothing.
+
+        Entries in one `lane` run strictly in order. `after` names threads that must be done first.
+        With `hold`, nothing starts it until an operator retries it.
+        """
+        listed = [after] if isinstance(after, str | Thread) else after
+        names = [each.name if isinstance(each, Thread) else each for each in listed]
+        self._order(
+            handler, args, kwargs, thread, lane=lane, after=names, hold=hold, retry=retry
+        ).stage()
+        return self.thread(thread)
+
+    def beat(
+        self,
+        handlers: "Iterable[Part] | Part | None" = None,
+        *,
+        executor: "Executor | None" = None,
+        on_stall: "OnStall | None" = None,
+    ) -> "BeatReport":
+        """Make one beat and wait for what it started. With no handlers it only tidies.
+
+        `handlers` may hold modules and their names too. Attempts run here, one after another,
+        unless an `executor` is given.
+        """
+        from castore.heartbeat.app import App
+        from castore.heartbeat.beating import Heartbeat
+
+        with self._root.explained():
+            self._root.reload()
+        app = None if handlers is None else App(handlers)
+        return Heartbeat(self._root, app, executor, on_stall).beat(waiting=True)
+
+    def health(self) -> "Health":
+        from castore.heartbeat.health import health
+
+        return health(self._root)
+
+    def verify(
+        self, threads: Sequence[str] | None = None, *, repair: bool = False
+    ) -> "list[Finding]":
+        """Check every byte of those threads, or of the store. No findings means all is well."""
+        from castore.upkeep.verifying import Verifier
+
+        return list(Verifier(self._root, repair=repair).run(_names(threads)))
+
+    def prune(
+        self,
+        threads: Sequence[str] | None = None,
+        *,
+        keep_last: int | None = None,
+        expire_after: units.Duration | None = None,
+        history_age: units.Duration | None = None,
+        dry_run: bool = False,
+    ) -> "list[Action]":
+        """Apply the given retention rules, or with none given, those in the config."""
+        from castore.upkeep.pruning import Rules, prune
+
+        with self._root.explained():
+            self._root.reload()
+        rules = Rules(
+            None if keep_last is None else config.positive(keep_last, "keep_last"),
+            None if expire_after is None else units.seconds(expire_after, "expire_after"),
+            None if history_age is None else units.seconds(history_age, "history_age"),
+        )
+        rules = rules or Rules.of(self._root.config)
+        return list(prune(self._root, rules, _names(threads), dry_run=dry_run))
+
+    def backup(self, target: PathLike, *, delete: bool = False) -> "BackupReport":
+        """Bring the store at `target` up to date. With `delete`, deleted threads go there too."""
+        from castore.upkeep.backup import backup
+
+        return backup(self._root, os.path.expanduser(target), delete=delete)
+
+
+def _names(threads: Sequence[str] | None) -> Sequence[str] | None:
+    return [threads] if isinstance(threads, str) else threads

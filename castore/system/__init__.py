@@ -1,0 +1,1 @@
+"""The seam: the only code that touches a store's files or reads the clock."""

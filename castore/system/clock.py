@@ -1,0 +1,11 @@
+"""Wall time, for deadlines and ages. No ordering depends on it."""
+
+import time
+
+
+def now() -> float:
+    return round(time.time(), 3)
+
+
+def sleep(duration_s: float) -> None:
+    time.sleep(duration_s)

@@ -1,0 +1,297 @@
+"""Files and folders. Every system call on a store goes through this module's `os`."""
+
+import errno
+import fcntl
+import os
+import stat
+import weakref
+from contextlib import suppress
+from typing import Self
+
+GONE = (errno.ENOENT, errno.ESTALE)
+DENIED = (errno.EROFS, errno.EACCES, errno.EPERM)
+FULL = (errno.ENOSPC, errno.EDQUOT)
+
+READ = os.O_RDONLY
+UPDATE = os.O_RDWR
+SYNCED = os.O_RDWR | os.O_DSYNC  # on NFS, a write and then an fsync can leave NULs behind
+CREATE = os.O_CREAT
+NEW = os.O_RDWR | os.O_CREAT | os.O_EXCL
+
+_FULL_SYNC: int | None = getattr(fcntl, "F_FULLFSYNC", None)  # macOS: fsync stops at the drive
+_PROBE = ".probe"
+_open_files: "weakref.WeakSet[File]" = weakref.WeakSet()
+
+
+class File:
+    """An open descriptor. It closes with its last reference, and in a forked child."""
+
+    __slots__ = ("__weakref__", "fd")
+
+    def __init__(self, fd: int) -> None:
+        self.fd = fd
+        _open_files.add(self)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def __del__(self) -> None:
+        if os is not None:
+            self.close()
+
+    def close(self) -> None:
+        fd, self.fd = self.fd, -1
+        if fd >= 0:
+            try:  # noqa: SIM105 - `suppress` may be gone when the interpreter exits
+                os.close(fd)
+            except OSError:
+                pass  # whatever mattered was synced, and reported its error then
+
+    def stat(self) -> os.stat_result:
+        return os.fstat(self.fd)
+
+    def read(self, at: int, size: int) -> bytes:
+        data = os.pread(self.fd, size, at)
+        while len(data) < size and (more := os.pread(self.fd, size - len(data), at + len(data))):
+            data += more
+        return data
+
+    def write(self, at: int, data: bytes) -> None:
+        done = os.pwrite(self.fd, data, at)
+        while done < len(data):
+            done += os.pwrite(self.fd, memoryview(data)[done:], at + done)
+
+    def commit(self, at: int, data: bytes) -> None:
+        """Write durably to a file that was opened as SYNCED."""
+        self.write(at, data)
+        if _FULL_SYNC is not None:
+            self.sync()
+
+    def sync(self) -> None:
+        if _FULL_SYNC is not None:
+            try:
+                fcntl.fcntl(self.fd, _FULL_SYNC)
+                return
+            except OSError as error:
+                if error.errno not in (errno.ENOTSUP, errno.EINVAL, errno.ENOTTY):
+                    raise
+        os.fsync(self.fd)
+
+    def truncate(self, size: int) -> None:
+        os.ftruncate(self.fd, size)
+
+    def lock(self, *, shared: bool = False, wait: bool = True) -> bool:
+        how = fcntl.LOCK_SH if shared else fcntl.LOCK_EX
+        try:
+            fcntl.flock(self.fd, how if wait else how | fcntl.LOCK_NB)
+        except BlockingIOError:
+            return False
+        return True
+
+    def unlock(self) -> None:
+        if self.fd >= 0:
+            try:
+                fcntl.flock(self.fd, fcntl.LOCK_UN)
+            except OSError:
+                self.close()  # which frees the lock too
+
+    def drop_cache(self) -> None:
+        if hasattr(os, "posix_fadvise"):
+            os.posix_fadvise(self.fd, 0, 0, os.POSIX_FADV_DONTNEED)
+
+
+def _close_inherited() -> None:
+    """A child that kept a descriptor would keep its lock after the parent's death."""
+    for file in list(_open_files):
+        file.close()
+
+
+os.register_at_fork(after_in_child=_close_inherited)
+
+
+class Dir:
+    """A folder, and calls on paths below it. One from `enter` follows the folder when it moves."""
+
+    __slots__ = ("_handle", "_prefix", "network", "shared")
+
+    def __init__(
+        self, path: str, *, network: bool = False, shared: bool = False, handle: File | None = None
+    ) -> None:
+        self._prefix = os.path.join(path, "") if path else ""
+        self._handle = handle
+        self.network = network
+        self.shared = shared
+
+    @property
+    def _fd(self) -> int | None:
+        return self._handle.fd if self._handle else None
+
+    def enter(self, path: str) -> "Dir":
+        handle = self.open(path, READ | os.O_DIRECTORY)
+        return Dir("", network=self.network, shared=self.shared, handle=handle)
+
+    def close(self) -> None:
+        if self._handle:
+            self._handle.close()
+
+    def open(self, path: str, flags: int = READ) -> File:
+        file = File(os.open(self._prefix + path, flags | os.O_NONBLOCK, 0o666, dir_fd=self._fd))
+        if self.shared and flags & CREATE:
+            with suppress(PermissionError):  # another member of the group made it
+                os.fchmod(file.fd, stat.S_IMODE(file.stat().st_mode) | 0o660)
+        return file
+
+    def read(self, path: str, limit: int) -> bytes:
+        """A file's bytes, or its first `limit`."""
+        with self.open(path) as file:
+            return file.read(0, min(file.stat().st_size, limit))
+
+    def write_new(self, path: str, data: bytes) -> None:
+        """Make a file with durable contents. Its name is durable once its folder is synced."""
+        with self.open(path, NEW) as file:
+            file.write(0, data)
+            file.sync()
+
+    def sync(self, path: str = ".") -> None:
+        with self.open(path) as folder:
+            folder.sync()
+
+    def stat(self, path: str, *, follow: bool = False) -> os.stat_result | None:
+        try:
+            return os.stat(self._prefix + path, dir_fd=self._fd, follow_symlinks=follow)
+        except OSError as error:
+            if error.errno in (*GONE, errno.ENOTDIR):
+                return None
+            raise
+
+    def fresh_stat(self, path: str) -> os.stat_result | None:
+        """As `stat`, following links, but past an NFS client's attribute cache."""
+        if not self.network:
+            return self.stat(path, follow=True)
+        try:
+            with self.open(path) as file:
+                return file.stat()
+        except OSError as error:
+            if error.errno in GONE:
+                return None
+            raise
+
+    def is_dir(self, path: str) -> bool:
+        found = self.stat(path)
+        return found is not None and stat.S_ISDIR(found.st_mode)
+
+    def is_file(self, path: str) -> bool:
+        found = self.stat(path)
+        return found is not None and stat.S_ISREG(found.st_mode)
+
+    def readlink(self, path: str) -> str | None:
+        try:
+            return os.readlink(self._prefix + path, dir_fd=self._fd)
+        except OSError as error:
+            if error.errno in (*GONE, errno.EINVAL):
+                return None
+            raise
+
+    def names(self, path: str = ".", *, fresh: bool = False) -> list[str]:
+        """A folder's entries, or none if it is gone. `fresh` gets past an NFS client's cache."""
+        if fresh and self.network:
+            with suppress(OSError):  # read-only or full: a plain listing is the best there is
+                self.symlink(".", f"{path}/{_PROBE}")
+            with suppress(OSError):
+                self.unlink(f"{path}/{_PROBE}")
+        try:
+            with self.open(path, READ | os.O_DIRECTORY) as folder:
+                return [name for name in os.listdir(folder.fd) if name != _PROBE]
+        except OSError as error:
+            if error.errno in (*GONE, errno.ENOTDIR):
+                return []
+            raise
+
+    def probe(self, path: str) -> bool:
+        """Whether `path` exists. On NFS only a create can tell, so this tries one on each part."""
+        if self.network:
+            parts = path.split("/")
+            try:
+                for end in range(1, len(parts) + 1):
+                    if self.mkdir(part := "/".join(parts[:end])):
+                        self.rmdir(part)
+                        return False
+            except OSError as error:
+                if error.errno not in (*GONE, *DENIED, *FULL):
+                    raise
+        return self.stat(path) is not None
+
+    def mkdir(self, path: str) -> bool:
+        """Make a folder; false if the name was taken."""
+        try:
+            os.mkdir(self._prefix + path, dir_fd=self._fd)
+        except FileExistsError:
+            return False
+        self.share(path)
+        return True
+
+    def share(self, path: str) -> None:
+        """In a shared store, open a folder to its group and pass the group on to its entries."""
+        if self.shared and (found := self.stat(path)):
+            os.chmod(self._prefix + path, stat.S_IMODE(found.st_mode) | 0o2770, dir_fd=self._fd)
+
+    def symlink(self, target: str, path: str) -> bool:
+        """Make a symlink; false if the name was taken."""
+        try:
+            os.symlink(target, self._prefix + path, dir_fd=self._fd)
+        except FileExistsError:
+            return False
+        return True
+
+    def link(self, path: str, into: "Dir", name: str) -> bool:
+        """Give a file a second name; false if that name was taken."""
+        try:
+            os.link(
+                self._prefix + path, into._prefix + name, src_dir_fd=self._fd, dst_dir_fd=into._fd
+            )
+        except FileExistsError:
+            return False
+        return True
+
+    def rename(self, path: str, into: "Dir", name: str) -> None:
+        os.rename(
+            self._prefix + path, into._prefix + name, src_dir_fd=self._fd, dst_dir_fd=into._fd
+        )
+
+    def unlink(self, path: str) -> None:
+        try:
+            os.unlink(self._prefix + path, dir_fd=self._fd)
+        except OSError as error:
+            if error.errno not in GONE:
+                raise
+
+    def rmdir(self, path: str) -> bool:
+        """Remove a folder if it is empty. On NFS, a file that is open elsewhere can keep it."""
+        try:
+            os.rmdir(self._prefix + path, dir_fd=self._fd)
+        except OSError as error:
+            if error.errno in (*GONE, errno.ENOTEMPTY, errno.EEXIST, errno.ENOTDIR, errno.EBUSY):
+                return False
+            raise
+        return True
+
+    def remove(self, path: str) -> None:
+        """Remove a file or a whole folder, never following a symlink."""
+        if self.is_dir(path):
+            for name in self.names(path, fresh=True):
+                self.remove(f"{path}/{name}")
+            self.rmdir(path)
+        elif not path.rpartition("/")[2].startswith(".nfs"):
+            self.unlink(path)
+
+
+def make_root(path: str) -> None:
+    """Make a folder and its missing parents, durably."""
+    parent = os.path.dirname(path)
+    if not os.path.isdir(path):
+        make_root(parent)
+        Dir(parent).mkdir(os.path.basename(path))
+        Dir(parent).sync()

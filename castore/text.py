@@ -1,0 +1,92 @@
+"""Users' text, made safe for records, terminals and suggested commands."""
+
+import re
+import shlex
+from collections.abc import Iterable
+
+# Control codes, line separators, direction overrides and lone surrogates.
+_UNSAFE = re.compile("[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
+
+
+def printable(text: str, keep: str = "") -> str:
+    """Spell out whatever a terminal would act on, but for the characters in `keep`."""
+    return _UNSAFE.sub(lambda m: m[0] if m[0] in keep else ascii(m[0])[1:-1], text)
+
+
+def to_json(data: object, indent: int | None = None) -> str:
+    """JSON in which nothing can act on a terminal or fail to encode."""
+    import json
+
+    text = json.dumps(data, ensure_ascii=False, indent=indent, default=_jsonable)
+    return _UNSAFE.sub(lambda m: m[0] if m[0] == "\n" else f"\\u{ord(m[0]):04x}", text)
+
+
+def _jsonable(value: object) -> object:
+    import msgspec
+
+    return msgspec.to_builtins(value)
+
+
+def shorten(text: str, limit: int) -> str:
+    return text if len(text) <= limit else text[: limit - 1] + "…"
+
+
+def storable(text: str, limit: int = 4000) -> str:
+    """Bounded and valid UTF-8, for a note in a record."""
+    return shorten(text, limit).encode(errors="backslashreplace").decode()
+
+
+def is_utf8(text: str) -> bool:
+    if text.isascii():
+        return True
+    try:
+        text.encode()
+    except UnicodeEncodeError:
+        return False
+    return True
+
+
+def quoted(word: str) -> str:
+    """A word as it must be typed in a shell."""
+    if _UNSAFE.search(word):
+        raw = word.encode(errors="surrogatepass" if _has_high(word) else "surrogateescape")
+        plain = set(range(32, 127)) - set(b"'\\")
+        return "$'" + "".join(chr(b) if b in plain else f"\\x{b:02x}" for b in raw) + "'"
+    return shlex.quote(word)
+
+
+def _has_high(word: str) -> bool:
+    return any("\ud800" <= c < "\udc80" or "\udcff" < c <= "\udfff" for c in word)
+
+
+def nearest(word: str, choices: Iterable[str], cutoff: float = 0.6) -> str | None:
+    import difflib
+
+    folded = {choice.lower(): choice for choice in choices}
+    found = difflib.get_close_matches(word.lower()[:200], folded, 1, cutoff)
+    return folded[found[0]] if found else None
+
+
+def choices_hint(word: str, choices: Iterable[str], otherwise: str = "") -> str:
+    """Suggest the nearest of `choices`, or list the first few."""
+    choices = list(choices)
+    if close := nearest(word, choices[:20_000]):
+        return f"did you mean {close!r}?"
+    listed = ", ".join(map(repr, choices[:8])) + (", …" if len(choices) > 8 else "")
+    return otherwise or (f"there is: {listed}" if choices else "there are none")
+
+
+def count(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
+def decode_typed(data: bytes) -> str:
+    """Read a file that a person saved: any byte-order mark, any line ending."""
+    if data[:2] in (b"\xff\xfe", b"\xfe\xff"):
+        text = data.decode("utf-16", errors="replace")
+    else:
+        try:
+            text = data.decode("utf-8-sig")
+        except UnicodeDecodeError:
+            text = data.decode("cp1252", errors="replace")
+    return text.replace("\r\n", "\n").replace("\r", "\n").rstrip("\x1a")

@@ -1,0 +1,1 @@
+"""What records mean: values, checkpoints, status, claims, forks and retention."""

@@ -1,0 +1,99 @@
+"""Bringing graph threads in from elsewhere. Repeating an import adds only what is new."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from datetime import datetime
+from typing import NamedTuple
+
+from castore.errors import Conflict, UsageError
+from castore.storage import access
+from castore.storage.manifest import Log
+from castore.storage.packing import Plain
+from castore.storage.records import Node, Writes
+from castore.storage.root import Root
+from castore.threads import graphs
+
+
+class Incoming(NamedTuple):
+    node: Node
+    values: dict[str, Plain]
+    writes: list[tuple[Writes, dict[str, Plain]]]
+
+
+class Source(NamedTuple):
+    """A thread to import: each checkpoint's namespace and id, oldest first, and how to get one."""
+
+    name: str
+    keys: list[tuple[str, str]]
+    fetch: Callable[[str, str], Incoming]
+
+
+@dataclass
+class ImportReport:
+    """`threads` were looked at; `checkpoints` and `writes` were new; `skipped` says why."""
+
+    threads: int = 0
+    checkpoints: int = 0
+    writes: int = 0
+    skipped: list[str] = field(default_factory=list)
+
+
+def time_of(text: object) -> float:
+    """A checkpoint's own time, or zero to have the present stamped on it."""
+    try:
+        return min(max(0.0, round(datetime.fromisoformat(str(text)).timestamp(), 3)), 1e11)
+    except ValueError:
+        return 0.0
+
+
+def import_threads(
+    root: Root, sources: Sequence[Source], progress: Callable[[int, int], object] | None
+) -> ImportReport:
+    report, total = ImportReport(), sum(len(source.keys) for source in sources)
+    for source in sources:
+        job = _Import(root, source, report, lambda done: progress and progress(done, total))
+        try:
+            access.using(root, source.name, job.run)
+            report.threads += 1
+        except (Conflict, UsageError) as error:
+            report.skipped.append(error.message)
+    return report
+
+
+class _Import(NamedTuple):
+    root: Root
+    source: Source
+    report: ImportReport
+    advance: Callable[[int], object]
+
+    def run(self, log: Log | None) -> None:
+        """A new thread appears whole or not at all."""
+        made = False
+        if log is None:
+            log, made = access.create(self.root, self.source.name, self._add)
+        if not made:
+            self._add(log)
+
+    def _add(self, log: Log) -> None:
+        graphs.require_graph(log)
+        keys, head = self.source.keys, graphs.node(log, "", None)
+        if head and ("", head.id) not in keys:
+            raise Conflict(f"thread {log.name!r} has gone on in this store, and was left as it is")
+        start = keys.index(("", head.id)) if head else 0  # what lies before may have been pruned
+        self.advance(start)
+        for ns, id in keys[start:]:
+            self._put(log, self.source.fetch(ns, id), is_new=not graphs.node(log, ns, id))
+            self.advance(1)
+
+    def _put(self, log: Log, incoming: Incoming, is_new: bool) -> None:
+        node = incoming.node
+        if is_new:
+            parent = graphs.node(log, node.ns, node.parent) if node.parent else None
+            graphs.put_node(self.root, log, node, incoming.values, parent)
+            self.report.checkpoints += 1
+        known = {(write.task, write.key) for write in graphs.pending(log, node.ns, node.id)}
+        for record, plains in incoming.writes:
+            if fresh := {key: p for key, p in plains.items() if (record.task, key) not in known}:
+                record.time = node.time
+                graphs.put_writes(self.root, log, record, fresh)
+                self.report.writes += len(fresh)

@@ -1,0 +1,69 @@
+"""The standard library's small types that JSON lacks: a tag, and a JSON form each way."""
+
+import datetime as dt
+import pathlib
+from collections.abc import Callable
+from decimal import Decimal
+from typing import Any, NamedTuple
+from uuid import UUID
+
+
+class Scalar(NamedTuple):
+    tag: str
+    encode: Callable[[Any], Any]
+    decode: Callable[[Any], Any]
+
+
+def _clock_form(value: dt.datetime | dt.time) -> Any:
+    """ISO text where that says it all; else that, the fold, and the zone's key or name."""
+    zone, about = value.tzinfo, {}
+    if type(zone).__module__.startswith("zoneinfo") and getattr(zone, "key", None):
+        about["zone"] = getattr(zone, "key", None)
+    elif type(zone) is dt.timezone:
+        if zone.tzname(None) != dt.timezone(zone.utcoffset(None)).tzname(None):
+            about["name"] = zone.tzname(None)
+    elif zone is not None and type(zone).__name__ != "TzInfo":  # Pydantic's fixed offset
+        raise TypeError(f"a time with a {type(zone).__name__} zone")
+    if value.fold:
+        about["fold"] = value.fold
+    return {"iso": value.isoformat(), **about} if about else value.isoformat()
+
+
+def _clock(cls: Any) -> Callable[[Any], Any]:
+    def decode(form: Any) -> Any:
+        if isinstance(form, str):
+            return cls.fromisoformat(form)
+        value = cls.fromisoformat(form["iso"]).replace(fold=form.get("fold", 0))
+        if "zone" in form:
+            from zoneinfo import ZoneInfo
+
+            return value.replace(tzinfo=ZoneInfo(form["zone"]))
+        if "name" in form:
+            return value.replace(tzinfo=dt.timezone(value.utcoffset(), form["name"]))
+        return value
+
+    return decode
+
+
+def _spread(cls: Any) -> Callable[[Any], Any]:
+    return lambda form: cls(*form)
+
+
+BY_TYPE: dict[type, Scalar] = {
+    int: Scalar("int", hex, lambda form: int(form, 16)),
+    float: Scalar("float", repr, float),
+    complex: Scalar("complex", lambda z: [z.real, z.imag], _spread(complex)),
+    range: Scalar("range", lambda r: [r.start, r.stop, r.step], _spread(range)),
+    Decimal: Scalar("decimal", str, Decimal),
+    UUID: Scalar("uuid", str, UUID),
+    dt.date: Scalar("date", dt.date.isoformat, dt.date.fromisoformat),
+    dt.time: Scalar("time", _clock_form, _clock(dt.time)),
+    dt.datetime: Scalar("datetime", _clock_form, _clock(dt.datetime)),
+    dt.timedelta: Scalar(
+        "timedelta", lambda d: [d.days, d.seconds, d.microseconds], _spread(dt.timedelta)
+    ),
+    pathlib.PosixPath: Scalar("path", str, pathlib.Path),
+    pathlib.PurePosixPath: Scalar("posixpath", str, pathlib.PurePosixPath),
+    pathlib.PureWindowsPath: Scalar("windowspath", str, pathlib.PureWindowsPath),
+}
+BY_TAG = {scalar.tag: scalar for scalar in BY_TYPE.values()}

@@ -1,0 +1,165 @@
+"""What a thread is doing, why, and the command that moves it on."""
+
+from dataclasses import dataclass, field
+from datetime import datetime
+from typing import Any
+
+from castore import units
+from castore.errors import Unregistered
+from castore.storage import layout
+from castore.storage import records as r
+from castore.storage.manifest import Log
+from castore.storage.reading import Reader
+from castore.storage.records import Status
+from castore.storage.root import Root
+from castore.text import quoted, shorten
+from castore.threads import claims, decoding, graphs, inert
+
+
+@dataclass(frozen=True)
+class Question:
+    """A gate that waits for an answer. `id` names this one asking; `name` any of that name."""
+
+    id: str
+    name: str
+    payload: Any
+    asked: datetime
+    deadline: datetime | None = None
+
+
+@dataclass(frozen=True)
+class ThreadInfo:
+    """A snapshot of a thread. `cause` says why it is not going on, and `fix` what to type."""
+
+    thread: str
+    status: Status
+    kind: str
+    path: str
+    op: int
+    created: datetime
+    updated: datetime
+    folder: str
+    attempts: int = 0
+    failures: int = 0
+    next_try: datetime | None = None
+    lane: str | None = None
+    after: list[str] = field(default_factory=list)
+    pins: dict[str, int] = field(default_factory=dict)
+    cause: str = ""
+    step: str = ""
+    worker: str = ""
+    traceback: str = ""
+    fix: str = ""
+
+
+def status_of(log: Log) -> Status:
+    """A run whose worker has died is failed, though only the next beat can write that down."""
+    if log.state.status != "running":
+        return log.state.status
+    with log.shared:
+        dead = log.state.status == "running" and not claims.is_claimed(log)
+        return "failed" if dead else log.state.status
+
+
+def info(root: Root, log: Log) -> ThreadInfo:
+    status = status_of(log)
+    state = log.state
+    job = log.get(state.job, r.Stage) if state.job else None
+    target = root.dir.readlink(layout.name_link(log.impulse)) or ""
+    return ThreadInfo(
+        thread=log.name,
+        status=status,
+        kind=state.shape or "plain",
+        path=state.path,
+        op=state.op,
+        created=units.moment(log.header.time),
+        updated=units.moment(state.time),
+        folder=f"{layout.BONDS}/{target.removeprefix('../')}",
+        attempts=state.attempt,
+        failures=state.failures,
+        next_try=None if state.due is None else units.moment(state.due),
+        lane=job.lane if job else None,
+        after=list(job.after) if job else [],
+        pins=dict(state.pins),
+        **_diagnose(root, log, status),
+    )
+
+
+def _diagnose(root: Root, log: Log, status: Status) -> dict[str, Any]:
+    state, name = log.state, quoted(log.name)
+    retry = f"castore retry {name}" if state.job else f"castore resolve {name} --why TEXT"
+    if status == "failed" and state.status == "running":
+        return {"cause": "its worker died", "fix": "castore beat --app MODULE"}
+    if status == "unresolved":
+        cause = f"no handler is registered for {state.path!r}"
+        return {"cause": cause, "fix": "castore beat --app MODULE"}
+    if status == "waiting":
+        return _diagnose_wait(root, log)
+    if status not in ("failed", "stalled", "held"):
+        return {}
+    record = log.record_at(state.cause) if state.cause else None
+    if isinstance(record, r.Fail):
+        error = record.error
+        cause = f"{error.type}: {error.message}" if error.message else error.type
+        where = {"step": record.step, "worker": record.worker, "traceback": error.traceback}
+        retry += f" --step {quoted(record.step)}" if record.recorded else ""
+        return {"cause": cause, "fix": retry, **where}
+    if isinstance(record, r.Hold) and state.unsettled:
+        slot = next(iter(state.unsettled))
+        settle = f"castore resolve {name} --step {quoted(slot)} --value JSON --why TEXT"
+        again = f"castore retry {name} --step {quoted(slot)}"
+        return {"cause": record.why, "step": slot, "fix": f"{settle}  # or: {again}"}
+    if status == "held" and isinstance(record, r.Note | r.Stage):
+        why = "staged on hold" if isinstance(record, r.Stage) else record.why
+        return {"cause": why, "fix": retry}
+    reader = Reader(log, root.values)
+    errors = [w for w in graphs.head_signals(log) if w.slot == graphs.ERROR_SLOT]
+    views = [inert.view(reader, reader.locate(w.record, w.key)) for w in errors]
+    views.sort(key=lambda view: "CancelledError" in str(view))  # a sibling's failure did that
+    cause = views[0] if views and isinstance(views[0], str) else "a node failed"
+    return {"cause": shorten(cause, 4000), "fix": retry}
+
+
+def _diagnose_wait(root: Root, log: Log) -> dict[str, Any]:
+    state = log.state
+    asked = [ask for ask in open_asks(log) if not ask.sleep]
+    if asked:
+        fix = f"castore answer {quoted(log.name)} {quoted(asked[0].slot)} --yes"
+        more = f" and {len(asked) - 1} more" if len(asked) > 1 else ""
+        return {"cause": f"asks {asked[0].name!r}{more}", "fix": fix}
+    if state.due is not None:
+        return {"cause": f"sleeps until {units.show_time(state.due)}"}
+    return {"cause": "interrupted: resume it through the graph"}
+
+
+def open_asks(log: Log) -> list[r.Ask]:
+    return [log.get(at, r.Ask) for at in log.state.asked.values()]
+
+
+def questions(root: Root, log: Log, *, as_json: bool = False) -> list[Question]:
+    reader, found = Reader(log, root.values), []
+    for ask in open_asks(log):
+        if not ask.sleep:
+            stored = reader.locate(ask, "question")
+            try:
+                foreign = as_json or stored.value.type.startswith("serde:")
+                payload = inert.view(reader, stored) if foreign else decoding.load(reader, stored)
+            except Unregistered:
+                payload = inert.view(reader, stored)
+            deadline = None if ask.deadline is None else units.moment(ask.deadline)
+            found.append(Question(ask.slot, ask.name, payload, units.moment(ask.time), deadline))
+    if not found and log.state.status == "waiting":
+        for write in graphs.head_signals(log):
+            found += _interrupts(reader, write)
+    return list({question.id: question for question in found}.values())
+
+
+def _interrupts(reader: Reader, write: graphs.Write) -> list[Question]:
+    view = inert.view(reader, reader.locate(write.record, write.key))
+    found = []
+    for each in view if isinstance(view, list) else [view]:
+        inner = each.get("v") if isinstance(each, dict) else None
+        about = inner if isinstance(inner, dict) and "value" in inner else {"value": each}
+        asked = units.moment(write.record.time)
+        found.append(Question(str(about.get("id", write.task)), "interrupt", about["value"], asked))
+    return found

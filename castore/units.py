@@ -1,0 +1,85 @@
+"""Durations and sizes, read as people type them and written for people to read."""
+
+import math
+import re
+from datetime import UTC, datetime, timedelta
+
+from castore.errors import UsageError
+
+Duration = float | str | timedelta
+
+_LONGEST_S = 1000 * 365 * 86400
+_SECONDS = {
+    spelling: seconds
+    for seconds, spellings in {
+        0.001: "ms msec millisecond milliseconds",
+        1: "s sec secs second seconds",
+        60: "m min mins minute minutes",
+        3600: "h hr hrs hour hours",
+        86400: "d day days",
+        604800: "w wk wks week weeks",
+        31536000: "y yr yrs year years",
+    }.items()
+    for spelling in spellings.split()
+}
+_BYTES = {"": 1, "b": 1, "k": 1024, "kib": 1024, "kb": 1000, "m": 2**20, "mib": 2**20, "mb": 10**6}
+_NUMBER = r"(\d+(?:\.\d*)?|\.\d+)"
+_TERM = rf"{_NUMBER}\s*([a-z]+)(?:\s*,)?\s*(?:and\s+)?"
+
+
+def seconds(duration: object, what: str = "the duration") -> float:
+    """Read a number of seconds, a timedelta, or text such as `90s`, `1h30m` or `7 days`."""
+    found = math.nan
+    if isinstance(duration, timedelta):
+        found = duration.total_seconds()
+    elif isinstance(duration, int | float) and not isinstance(duration, bool):
+        found = duration
+    elif isinstance(duration, str) and len(duration) <= 100:
+        found = _read_duration(duration.strip().lower())
+    if not 0 <= found <= _LONGEST_S:
+        raise UsageError(
+            f"{what} is {duration!r:.100}, which is not a duration from 0 to 1,000 years",
+            hint='write a number of seconds, or text such as "90s", "1h30m" or "7 days"',
+        )
+    return float(found)
+
+
+def _read_duration(text: str) -> float:
+    if re.fullmatch(_NUMBER, text):
+        return float(text)
+    if not re.fullmatch(f"(?:{_TERM})+", text):
+        return math.nan
+    return sum(float(n) * _SECONDS.get(unit, math.nan) for n, unit in re.findall(_TERM, text))
+
+
+def size_bytes(size: object, what: str) -> int:
+    """Read a number of bytes, or text such as `16 KiB`."""
+    match = re.fullmatch(rf"{_NUMBER}\s*([a-z]*)", str(size).strip().lower()[:100])
+    if not match or match[2] not in _BYTES:
+        raise UsageError(
+            f"{what} is {size!r:.100}, which is not a size",
+            hint='write a number of bytes, or text such as "16 KiB"',
+        )
+    return int(float(match[1]) * _BYTES[match[2]])
+
+
+def show_duration(duration_s: float) -> str:
+    for unit, length in (("d", 86400), ("h", 3600), ("min", 60)):
+        if duration_s >= 2 * length:
+            return f"{duration_s / length:.0f} {unit}"
+    return f"{duration_s:.1f} s" if duration_s >= 1 else f"{duration_s * 1000:.1f} ms"
+
+
+def show_size(count: float) -> str:
+    for unit, length in (("GiB", 2**30), ("MiB", 2**20), ("KiB", 2**10)):
+        if count >= length:
+            return f"{count / length:.1f} {unit}"
+    return f"{count:.0f} B"
+
+
+def moment(time_s: float) -> datetime:
+    return datetime.fromtimestamp(time_s, UTC)
+
+
+def show_time(time_s: float) -> str:
+    return moment(time_s).strftime("%Y-%m-%d %H:%M:%SZ")

@@ -1,0 +1,1 @@
+"""Work on a whole store: verify, repair, prune and backup."""

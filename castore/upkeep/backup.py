@@ -1,0 +1,220 @@
+"""Backups: a second store, brought up to date thread by thread while writers go on."""
+
+import os
+from collections.abc import Callable
+from contextlib import ExitStack, suppress
+from dataclasses import dataclass, field
+
+from castore.errors import Conflict, Damaged, Error, UsageError
+from castore.storage import access, blobs, config, layout, names, placement, removal, survey
+from castore.storage import records as r
+from castore.storage.counter import counter, highest_in_use, parse
+from castore.storage.layout import Place
+from castore.storage.manifest import Log
+from castore.storage.reading import Reader, Stored
+from castore.storage.root import Root
+from castore.system import fs, host
+
+_COPY_BYTES = 2**22
+_LEFT_BEHIND = "deleted from the store that this is a backup of"
+
+
+@dataclass
+class BackupReport:
+    """`kept` counts threads that are in the backup and no longer in the store."""
+
+    threads: int = 0
+    changed: int = 0
+    copied_bytes: int = 0
+    deleted: int = 0
+    kept: int = 0
+    problems: list[str] = field(default_factory=list)
+
+
+def backup(
+    root: Root, path: str, *, delete: bool, progress: Callable[[int, int], object] | None = None
+) -> BackupReport:
+    target = _open_target(root, path)
+    report = BackupReport()
+    with root.explained(), ExitStack() as locks:
+        with suppress(FileNotFoundError):
+            locks.enter_context(root.tidy_lock(shared=True))
+        impulses = survey.impulses(root)
+        with target.explained(), target.tidy_lock():
+            removal.clear_temp(target)
+            _copy_counter(root, target)
+            for impulse in impulses:
+                try:
+                    _Copy(root, target, impulse, report).run()
+                except (Damaged, Conflict) as error:  # the backup keeps what it had
+                    report.problems.append(str(error))
+                if progress:
+                    progress(1, len(impulses))
+            _copy_counter(root, target)
+            _copy_config(root, target)
+        for impulse in set(survey.impulses(target)) - set(impulses):
+            _leave_behind(target, impulse, delete, report)
+    return report
+
+
+def _open_target(root: Root, path: str) -> Root:
+    source, real = os.path.realpath(root.bonds), os.path.realpath(os.path.join(path, layout.BONDS))
+    if os.path.commonpath([source, real]) == source:
+        raise UsageError(f"{path} is inside the store itself", hint="back up to another folder")
+    target = Root(path, create=True, shared=root.config.shared)
+    with root.explained():
+        if not root.dir.is_file(layout.IDENTITY):
+            root.publish(layout.IDENTITY, f"{host.token()}\n".encode())
+        identity = root.dir.read(layout.IDENTITY, 100)
+    with target.explained():
+        if not survey.impulses(target) and not target.dir.is_file(layout.BACKUP_MARK):
+            target.publish(layout.BACKUP_MARK, identity)
+        marked = target.dir.is_file(layout.BACKUP_MARK)
+        if not marked or target.dir.read(layout.BACKUP_MARK, 100) != identity:
+            raise UsageError(
+                f"{target.path} is a store with other threads, not a backup of {root.path}",
+                hint="back up to a new folder",
+            )
+    return target
+
+
+def _copy_counter(root: Root, target: Root) -> None:
+    found = None
+    with suppress(FileNotFoundError), root.dir.open(layout.COUNTER) as file:
+        file.lock(shared=True)
+        file.drop_cache()
+        found = parse(file.read(0, 64))
+    beat, seq = found or highest_in_use(root)
+    with counter(target) as count:
+        count.set(max(beat, count.beat), max(seq, count.seq))
+
+
+def _copy_config(root: Root, target: Root) -> None:
+    data = root.dir.read(layout.CONFIG, config.CONFIG_MAX_BYTES)
+    if data != target.dir.read(layout.CONFIG, config.CONFIG_MAX_BYTES):
+        config.parse(data, os.path.join(root.bonds, layout.CONFIG))
+        temp = layout.temp("", "file")
+        target.dir.write_new(temp, data)
+        target.dir.rename(temp, target.dir, layout.CONFIG)
+        target.dir.sync()
+
+
+def _leave_behind(target: Root, impulse: str, delete: bool, report: BackupReport) -> None:
+    """Deleted work that was unfinished at the last backup must not run after a restore."""
+
+    def hold(state: r.State) -> r.Hold | None:
+        runnable = state.job and state.status not in (*r.FINISHED, "held")
+        return r.Hold(by=host.operator(), why=_LEFT_BEHIND, status="held") if runnable else None
+
+    try:
+        if delete:
+            report.deleted += access.retrying(
+                target, impulse, lambda: removal.delete(target, impulse)
+            )
+        else:
+            report.kept += bool(
+                access.visit(target, impulse, lambda log: [access.commit(target, log, hold)])
+            )
+    except Error as error:
+        report.problems.append(str(error))
+
+
+class _Copy:
+    """One thread. Blobs go before the records that name them, so the backup is whole throughout."""
+
+    def __init__(self, root: Root, target: Root, impulse: str, report: BackupReport) -> None:
+        self._root, self._target, self._impulse, self._report = root, target, impulse, report
+
+    def run(self) -> None:
+        access.visit(self._root, self._impulse, self._guarded)
+
+    def _guarded(self, source: Log) -> None:
+        try:
+            with self._target.name_lock(self._impulse):
+                changed = self._update(source)
+                if found := names.resolve(self._target, self._impulse):
+                    with found[1].exclusive:
+                        placement.settle(self._target, *found, self._old_links)
+        except OSError as error:
+            if error.errno in fs.GONE or isinstance(error, Error):
+                raise
+            raise self._target.explain(error, source.name) from error
+        self._report.threads += 1
+        self._report.changed += changed
+
+    def _update(self, source: Log) -> bool:
+        target, header = self._target, source.header
+        self._old_links: list[Place] = []
+        found = names.resolve(target, self._impulse)
+        if found is None:
+            with access.building(
+                target, Place(layout.AGENDA, header.beat, self._impulse)
+            ) as folder:
+                self._write_manifest(source, folder, layout.manifest(source.generation))
+            return True
+        place, ours = found
+        self._old_links = placement.links_of(ours)
+        if (ours.header.seq, ours.generation) > (header.seq, source.generation):
+            raise self._diverged(source)
+        if ours.header.id != header.id:  # the name was deleted and used again
+            with access.building(
+                target, Place(layout.AGENDA, header.beat, self._impulse)
+            ) as folder:
+                self._write_manifest(source, folder, layout.manifest(source.generation))
+                names.discard(target, place)
+            removal.clear_leftovers(target, self._impulse)
+        elif ours.generation != source.generation:
+            self._replace_generation(source, ours)
+        elif ours.end == source.end and ours.sum == source.sum:
+            return False
+        else:
+            self._append(source, ours)
+        return True
+
+    def _diverged(self, source: Log) -> Conflict:
+        return Conflict(
+            f"the backup of thread {source.name!r} has records that the store lacks, and was kept",
+            hint="the store has lost them or the backup was written to; compare with `castore log`",
+        )
+
+    def _replace_generation(self, source: Log, ours: Log) -> None:
+        folder, draft = ours.folder, layout.DRAFT + host.token()
+        removal.mark_unfinished(self._target, self._impulse)
+        self._write_manifest(source, folder, draft)
+        folder.sync()
+        folder.link(draft, folder, layout.manifest(source.generation))
+        folder.sync()
+        ours.close()
+        removal.sweep_generations(self._target, names.open_folder(folder, self._impulse))
+        removal.clear_leftovers(self._target, self._impulse)
+
+    def _append(self, source: Log, ours: Log) -> None:
+        """An interrupted copy ends in a part of the source's next line, and this writes over it."""
+        with ours.exclusive:
+            following = next(source.records(ours.end), None) if ours.end < source.end else None
+            if following is None or following.prev != ours.sum:
+                raise self._diverged(source)
+            self._copy_blobs(source, ours, ours.end)
+            self._copy_bytes(source, ours.file, ours.end)
+
+    def _write_manifest(self, source: Log, folder: fs.Dir, entry: str) -> None:
+        with folder.open(entry, fs.NEW) as file:
+            self._copy_blobs(source, Log(folder, file, self._impulse, source.generation), 0)
+            self._copy_bytes(source, file, 0)
+
+    def _copy_bytes(self, source: Log, file: fs.File, start: int) -> None:
+        for at in range(start, source.end, _COPY_BYTES):
+            file.write(at, source.file.read(at, min(_COPY_BYTES, source.end - at)))
+        file.sync()
+        self._report.copied_bytes += source.end - start
+
+    def _copy_blobs(self, source: Log, ours: Log, start: int) -> None:
+        """Each record and blob is checked on the way, so damage never reaches the backup."""
+        reader, writer = Reader(source), blobs.BlobWriter(self._target, ours)
+        for record in source.records(start):
+            for key, value in record.values.items():
+                listed = reader.digests(Stored(record.at, key, value))
+                for digest in (*listed, *([value.index] if value.index else [])):
+                    writer.prepare()
+                    self._report.copied_bytes += writer.fetch(source, digest)
+        writer.sync()

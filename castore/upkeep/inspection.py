@@ -1,0 +1,155 @@
+"""Checking one thread's folder from its first byte, and going on past damage."""
+
+from dataclasses import dataclass, field
+
+from castore.errors import Damaged
+from castore.storage import blobs, layout, lines
+from castore.storage import records as r
+from castore.storage.folding import fold
+from castore.storage.manifest import Log, Moved
+from castore.storage.reading import Reader, Stored
+from castore.storage.records import Record
+from castore.system import fs
+
+
+@dataclass(frozen=True)
+class Finding:
+    """`level` is damage, note or repaired. `checkpoints` has the op counts that are hurt."""
+
+    thread: str
+    level: str
+    problem: str
+    detail: str
+    checkpoints: list[int] = field(default_factory=list)
+
+
+class Salvage(Log):
+    """A manifest read leniently. Records are found by the offset they claim, so that references
+    still resolve after a lost line has shifted the rest."""
+
+    def __init__(self, folder: fs.Dir, impulse: str, generation: int) -> None:
+        super().__init__(folder, folder.open(layout.manifest(generation)), impulse, generation)
+        self.whole: list[Record] = []
+        self.findings: list[Finding] = []
+        self.is_damaged = False
+        self.gaps: list[int] = []  # for each bad or lost line, how many whole records precede it
+        self.known_header: r.Header | None = None
+        self.highest_op = 0
+        self._by_offset: dict[int, Record] = {}
+
+    def refresh(self) -> r.State:
+        """Called when a blob is missing: is that only because the thread was pruned or deleted?"""
+        if not self.folder.fresh_stat(layout.manifest(self.generation)):
+            raise Moved
+        return self.state
+
+    def record_at(self, at: int) -> Record:
+        if at not in self._by_offset:
+            raise Damaged("a record that it needs is lost")
+        return self._by_offset[at]
+
+    def damage_at(self, at: int, fault: str) -> Damaged:
+        return Damaged(fault)
+
+    def _note(self, level: str, problem: str, detail: str, ops: list[int] | None = None) -> None:
+        self.is_damaged |= level == "damage"
+        if problem == "line":
+            self.gaps.append(len(self.whole))
+        self.findings.append(Finding(self.name, level, problem, detail, ops or []))
+
+    def read_lines(self, *, locking: bool = True) -> None:
+        if locking:
+            self.file.lock(shared=True)
+        if self.folder.network:
+            self.file.drop_cache()
+        self.size = self.file.stat().st_size
+        shift, broken = 0, False
+        for number, line in enumerate(lines.scan(self.file.read, 0, self.size), 1):
+            record = line.record
+            if record is None:
+                if line.fault:
+                    self._note("damage", "line", f"{line.fault} at line {number} of its manifest")
+                elif line.end - line.at != len(lines.TEAR_MARK):
+                    self._note("note", "torn", f"line {number} is a write that never finished")
+                broken = broken or bool(line.fault)
+                continue
+            lost = [*range(self.highest_op + 1, record.op + 1 - r.is_checkpoint(record))[:1000]]
+            if broken:
+                self.findings[-1].checkpoints.extend(lost)
+            elif record.prev != self.sum or line.at - record.at != shift:
+                detail = f"a line is lost or altered before line {number} of its manifest"
+                self._note("damage", "line", detail, lost)
+            shift, broken, self.sum = line.at - record.at, False, line.sum
+            self._keep(record, line.end - line.at, number)
+        if locking:
+            self.file.unlock()
+        if self.known_header is None and not self.gaps:
+            self._note("damage", "line", "its manifest has no first record")
+
+    def _keep(self, record: Record, length: int, number: int) -> None:
+        if isinstance(record, r.Header) and not self.whole:
+            self.known_header, self.name = record, record.full_name
+        elif isinstance(record, r.Seal):
+            self.seal = record
+        elif isinstance(record, r.Summary) and not self.gaps and record.state != self.state:
+            self._note("damage", "summary", f"the summary at line {number} is wrong")
+        if record.at not in self._by_offset:
+            self.whole.append(self._by_offset.setdefault(record.at, record))
+            self.state = fold(self.state, record, length)
+        self.highest_op = max(self.highest_op, record.op)
+
+    def check_values(self) -> set[int]:
+        """Read every value. Returns the offsets of the records with one that is not whole."""
+        reader = Reader(self)  # with no cache: an equal value that is whole must not vouch for one
+        verdicts: dict[tuple[int, str], str] = {}
+        hurt: dict[str, list[Record]] = {}
+        for record in self.whole:
+            for fault in {self._fault(reader, record, key, verdicts) for key in record.values}:
+                if fault:
+                    hurt.setdefault(fault, []).append(record)
+        for fault, records in hurt.items():
+            self._note("damage", "value", fault, sorted({record.op for record in records}))
+        return {record.at for records in hurt.values() for record in records}
+
+    def _fault(
+        self, reader: Reader, record: Record, key: str, verdicts: dict[tuple[int, str], str]
+    ) -> str:
+        try:
+            stored = reader.locate(record, key)
+        except Damaged as error:
+            return error.message
+        if stored[:2] not in verdicts:
+            verdicts[stored[:2]] = self._read(reader, stored)
+        return verdicts[stored[:2]]
+
+    def _read(self, reader: Reader, stored: Stored) -> str:
+        try:
+            for _ in reader.stream(stored):
+                pass
+        except Damaged as error:
+            return error.message.removeprefix(f"thread {self.name!r} is damaged: ")
+        return ""
+
+    def check_blobs(self) -> list[str]:
+        """The blob files that are not what their names say. A writer would trust them."""
+        folder, bad = layout.blobs(self.generation), []
+        used = " ".join(finding.detail for finding in self.findings)
+        for name in self.folder.names(folder, fresh=True):
+            if name.endswith(".zst") and not is_whole_blob(self.folder, f"{folder}/{name}"):
+                bad.append(name)
+                if name not in used:
+                    self._note("damage", "blob", f"blob {folder}/{name} does not match its name")
+        return bad
+
+
+def is_whole_blob(folder: fs.Dir, path: str) -> bool:
+    """True too for one that has been removed since it was listed."""
+    try:
+        frame = blobs.read_frame(folder, path)
+    except OSError as error:
+        if error.errno in fs.GONE:
+            return True
+        if error.errno in fs.DENIED:
+            raise
+        return False
+    return blobs.contents(frame, path.rpartition("/")[2].removesuffix(".zst")) is not None

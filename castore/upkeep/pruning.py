@@ -1,0 +1,118 @@
+"""Retention over a whole store."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+from castore.errors import Error
+from castore.storage import access, layout, removal, survey
+from castore.storage import records as r
+from castore.storage.config import Config
+from castore.storage.manifest import Log
+from castore.storage.root import Root
+from castore.system import clock
+from castore.text import count
+from castore.threads import claims, retention
+from castore.units import show_duration
+
+
+@dataclass(frozen=True)
+class Action:
+    """One thing that was done to a thread, or would be."""
+
+    thread: str
+    action: str
+    detail: str
+
+
+@dataclass(frozen=True)
+class Rules:
+    keep_last: int | None = None
+    expire_after: float | None = None
+    history_age: float | None = None
+
+    @classmethod
+    def of(cls, config: Config) -> "Rules":
+        return cls(config.keep_last, config.expire_after, config.history_age)
+
+    def __bool__(self) -> bool:
+        return self != Rules()
+
+    def limit_s(self, state: r.State) -> float | None:
+        """How long a thread may go unwritten. Pinned and unfinished threads have no limit."""
+        limits = [self.expire_after] if state.status in ("open", *r.FINISHED) else []
+        limits += [self.history_age] if state.status in r.FINISHED else []
+        return None if state.pins else min((s for s in limits if s is not None), default=None)
+
+
+def prune(
+    root: Root, rules: Rules, names: Sequence[str] | None = None, *, dry_run: bool = False
+) -> Iterator[Action]:
+    """Apply the rules to those threads, or to all. One thread's error does not stop the rest."""
+    with root.explained():
+        impulses = survey.impulses(root) if names is None else map(layout.impulse_of, names)
+        awaited = _awaited(root)
+        for impulse in impulses if rules else ():
+            try:
+                action = _prune_one(root, rules, impulse, awaited, dry_run)
+            except Error as error:
+                action = Action(impulse, "error", str(error))
+            if action:
+                yield action
+        if names is None and not dry_run:
+            sweep(root)
+
+
+def _awaited(root: Root) -> set[str]:
+    """The threads that unfinished work is staged `after`."""
+
+    def after(log: Log) -> list[str]:
+        waits = log.state.job and log.state.status not in r.FINISHED
+        return log.get(log.state.job, r.Stage).after if waits else []
+
+    awaited: set[str] = set()
+    for place in survey.places(root):
+        try:
+            awaited.update(access.visit(root, place.impulse, after) or ())
+        except Error:
+            continue  # the main pass reports it
+    return awaited
+
+
+def _prune_one(
+    root: Root, rules: Rules, impulse: str, awaited: set[str], dry_run: bool
+) -> Action | None:
+    def expired(log: Log) -> bool:
+        limit_s = rules.limit_s(log.state)
+        old = limit_s is not None and clock.now() - log.state.time > limit_s
+        return old and log.name not in awaited and not claims.is_claimed(log)
+
+    found = access.visit(root, impulse, lambda log: (log.name, log.state, expired(log)))
+    if found is None:
+        return None
+    name, state, is_expired = found
+    if is_expired:
+        gone = dry_run or access.retrying(
+            root, name, lambda: removal.delete(root, impulse, expired)
+        )
+        age = show_duration(clock.now() - state.time)
+        return Action(name, "delete", f"{state.status}, last written {age} ago") if gone else None
+    keep = rules.keep_last
+    if not keep or (state.shape != "graph" and state.checkpoints <= keep):
+        return None
+    dropped = access.visit(root, impulse, lambda log: retention.keep_last(log, keep).dropped)
+    if dropped and not dry_run:
+        why = f"keep_last={keep}"
+        dropped = retention.apply(
+            root, name, lambda log: retention.keep_last(log, keep), why, wait=True
+        )
+    return Action(name, "trim", f"{count(dropped, 'old checkpoint')}") if dropped else None
+
+
+def sweep(root: Root) -> None:
+    """Clear dead temporary files, pool entries that no thread uses, and empty history folders."""
+    with root.tidy_lock():
+        removal.clear_temp(root)
+        for name in root.dir.names(layout.POOL, fresh=True):
+            removal.release(root, name)
+        for beat in survey.beats(root, layout.HISTORY):
+            root.dir.rmdir(layout.Place(layout.HISTORY, beat, "").parent)

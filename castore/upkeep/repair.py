@@ -1,0 +1,163 @@
+"""Mending a damaged thread. The damaged bytes are kept in `quarantine/`."""
+
+import json
+import re
+from collections.abc import Iterator
+from contextlib import suppress
+
+from castore.errors import Damaged
+from castore.storage import blobs, generations, layout, removal
+from castore.storage import records as r
+from castore.storage.copying import Copier
+from castore.storage.counter import counter
+from castore.storage.layout import Place
+from castore.storage.manifest import Draft, Log
+from castore.storage.reading import Reader, Stored
+from castore.storage.records import Record
+from castore.storage.root import Root
+from castore.system import fs, host
+from castore.text import count, storable
+from castore.upkeep.inspection import Finding, Salvage, is_whole_blob
+
+_COPY_BYTES = 2**22
+
+
+def new_quarantine(root: Root, impulse: str) -> str:
+    """A free path in `quarantine/`."""
+    root.dir.mkdir(layout.QUARANTINE)
+    root.dir.sync()
+    return layout.quarantine(impulse)
+
+
+def set_aside(root: Root, impulse: str, path: str) -> str:
+    kept = new_quarantine(root, impulse)
+    root.dir.rename(path, root.dir, kept)
+    root.dir.sync(layout.QUARANTINE)
+    root.dir.sync(path.rpartition("/")[0])
+    return f"{layout.BONDS}/{kept}"
+
+
+def repair_thread(root: Root, place: Place) -> Iterator[Finding]:
+    """Keep all that is whole in a new generation. The tidy and name locks are held."""
+    folder = root.dir.enter(place.path)
+    generation = layout.generations(folder.names(fresh=True))[-1]
+    old = Log.attach(folder, layout.manifest(generation), place.impulse, generation)
+    with old.file:
+        old.file.lock()
+        salvage = Salvage(folder, place.impulse, generation)
+        salvage.read_lines(locking=False)
+        yield from _restore_blobs(root, salvage)
+        hurt = salvage.check_values()
+        if not salvage.is_damaged and not salvage.seal:
+            return
+        kept_at = _keep_copy(root, salvage)
+        kept = _survivors(salvage, hurt)
+        header = salvage.known_header or _new_header(root, salvage, place)
+
+        def fill(draft: Draft) -> None:
+            copier = Copier(root, salvage, draft)
+            for record in kept:
+                copier.copy(record)
+            draft.append(_repaired(salvage, draft.state, kept_at))
+            if draft.state.status == "held" and draft.state.shelf != "agenda":
+                draft.append(r.Move("agenda", header.beat))
+
+        generations.supersede(root, old, header, fill, lambda s: removal.seal_damaged(old, s))
+    ops = [record.op for record in kept if r.is_checkpoint(record)]
+    what = f"kept {count(len(ops), 'checkpoint')}" + (f", up to {max(ops)}" if ops else "")
+    yield Finding(salvage.name, "repaired", "thread", f"{what}; the old bytes are in {kept_at}")
+
+
+def _restore_blobs(root: Root, salvage: Salvage) -> Iterator[Finding]:
+    """Set bad blobs aside, and link in the pool's copy of any that is then missing."""
+    folder, area = salvage.folder, layout.blobs(salvage.generation)
+    for name in folder.names(area, fresh=True):
+        if name.endswith(".zst") and not is_whole_blob(folder, f"{area}/{name}"):
+            kept = new_quarantine(root, salvage.impulse)
+            folder.rename(f"{area}/{name}", root.dir, kept)
+            root.dir.sync(layout.QUARANTINE)
+            yield Finding(
+                salvage.name, "repaired", "blob", f"moved {name} to {layout.BONDS}/{kept}"
+            )
+    reader = Reader(salvage)
+    for record in salvage.whole:
+        for key, value in record.values.items():
+            if value.index:
+                yield from _relink(root, salvage, [value.index])
+            with suppress(Damaged):
+                yield from _relink(root, salvage, reader.digests(Stored(record.at, key, value)))
+
+
+def _relink(root: Root, salvage: Salvage, digests: list[str]) -> Iterator[Finding]:
+    for digest in digests:
+        path, pooled = blobs.path_in(salvage, digest), f"{layout.POOL}/{layout.blob(digest)}"
+        if salvage.folder.is_file(path) or not root.dir.is_file(pooled):
+            continue
+        if is_whole_blob(root.dir, pooled):
+            writer = blobs.BlobWriter(root, salvage)
+            writer.prepare()
+            root.dir.link(pooled, salvage.folder, path)
+            writer.sync()
+            yield Finding(salvage.name, "repaired", "blob", f"restored {path} from the pool")
+
+
+def _keep_copy(root: Root, salvage: Salvage) -> str:
+    """The manifest is copied, not linked: writers must see the original lose its last name."""
+    kept, area = new_quarantine(root, salvage.impulse), layout.blobs(salvage.generation)
+    root.dir.mkdir(kept)
+    root.dir.mkdir(f"{kept}/{area}")
+    with root.dir.open(f"{kept}/{layout.manifest(salvage.generation)}", fs.NEW) as copy:
+        for at in range(0, salvage.size, _COPY_BYTES):
+            copy.write(at, salvage.file.read(at, min(_COPY_BYTES, salvage.size - at)))
+        copy.sync()
+    for name in salvage.folder.names(area):
+        salvage.folder.link(f"{area}/{name}", root.dir, f"{kept}/{area}/{name}")
+    for made in (f"{kept}/{area}", kept, layout.QUARANTINE):
+        root.dir.sync(made)
+    return f"{layout.BONDS}/{kept}"
+
+
+def _survivors(salvage: Salvage, hurt: set[int]) -> list[Record]:
+    """A graph's checkpoints rest on earlier writes, so a graph keeps only what precedes the
+    damage. Others keep every whole record, so that no recorded step need run again."""
+    records = salvage.whole
+    if salvage.state.shape == "graph":
+        records = records[: next((gap for gap in salvage.gaps if gap), len(records))]
+        records = [record for record in records if record.at < min(hurt, default=2**62)]
+    saves = {record.op for record in records if r.is_checkpoint(record) and record.at not in hurt}
+    return [
+        record
+        for record in records
+        if record.at not in hurt
+        and not isinstance(record, r.Header)
+        and not (
+            isinstance(record, r.Pin) and record.target is not None and record.target not in saves
+        )
+    ]
+
+
+def _repaired(salvage: Salvage, state: r.State, kept_at: str) -> r.Repaired:
+    """It carries the highest op count, so that the numbers of lost checkpoints are not reused."""
+    why = f"repaired after damage; the old bytes are in {kept_at}"
+    record = r.Repaired(by=host.operator(), why=why, op=salvage.highest_op)
+    if (state.job or salvage.state.path) and state.status not in r.FINISHED:
+        record.status = "held"
+    return record
+
+
+def _new_header(root: Root, salvage: Salvage, place: Place) -> r.Header:
+    """The first record is lost. Its name is taken only if it leads to this folder."""
+    first = salvage.file.read(0, 2**20).partition(b"\n")[0].decode(errors="replace")
+    name = salvage.impulse
+    with suppress(ValueError):
+        if match := re.search(r'"name":("(?:[^"\\]|\\.)*")', first):
+            name = json.loads(match[1])
+    name = (
+        name if layout.impulse_of(name[: layout.NAME_MAX_CHARS]) == place.impulse else place.impulse
+    )
+    found = re.search(r'"id":"([0-9a-f]{16})"', first)  # idempotency keys rest on it
+    with counter(root) as numbers:
+        seq, beat = numbers.next_seq(), place.beat or numbers.beat
+    return r.Header(
+        storable(name, len(name)), found[1] if found else host.token(), seq, beat, layout.FORMAT
+    )

@@ -1,0 +1,212 @@
+"""Checking a whole store, and rebuilding whatever is derived from the manifests."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, suppress
+
+from castore.errors import Damaged
+from castore.storage import access, counter, layout, names, placement, removal, survey, twins
+from castore.storage import records as r
+from castore.storage.layout import Place
+from castore.storage.manifest import Moved
+from castore.storage.root import Root
+from castore.system import fs
+from castore.upkeep import repair as mending
+from castore.upkeep.inspection import Finding, Salvage, is_whole_blob
+
+Progress = Callable[[int, int], object]
+
+
+class Verifier:
+    """Moves and deletions wait while it runs. Writers go on."""
+
+    def __init__(self, root: Root, *, repair: bool, progress: Progress | None = None) -> None:
+        self.root, self.repair = root, repair
+        self.threads = 0
+        self._progress = progress or (lambda done, total: None)
+        self._highest = (0, 0)
+
+    def run(self, only: Sequence[str] | None = None) -> Iterator[Finding]:
+        root = self.root
+        with root.explained(), ExitStack() as stack:
+            with suppress(FileNotFoundError, PermissionError) if not self.repair else ExitStack():
+                stack.enter_context(root.tidy_lock(shared=not self.repair))
+            yield from self._check_folders()
+            found: dict[str, list[Place]] = {}
+            for impulse in filter(layout.is_impulse, root.dir.names(layout.NAMES, fresh=True)):
+                found[impulse] = []
+            for place in survey.places(root, history=True):
+                found.setdefault(place.impulse, []).append(place)
+            for name in only or ():
+                if _impulse(name, found) not in found:
+                    raise access.no_such_thread(root, name)
+            impulses = sorted(found) if only is None else [_impulse(name, found) for name in only]
+            for impulse in impulses:
+                yield from self._check_thread(impulse, found[impulse])
+                self._progress(1, len(impulses))
+            if only is None:
+                yield from self._check_pool()
+                yield from self._check_counter()
+                if self.repair:
+                    removal.clear_temp(root)
+
+    def _check_folders(self) -> Iterator[Finding]:
+        if self.repair:
+            self.root.restore_folders()
+        if not self.root.dir.is_dir(layout.NAMES):
+            yield Finding("", "damage", "names", f"the {layout.NAMES}/ folder is missing")
+            if self.repair:
+                self.root.dir.mkdir(layout.NAMES)
+                self.root.dir.sync()
+                yield Finding("", "repaired", "names", f"made {layout.NAMES}/ again")
+
+    def _check_thread(self, impulse: str, places: list[Place]) -> Iterator[Finding]:
+        root = self.root
+        with ExitStack() as stack:
+            try:
+                stack.enter_context(root.name_lock(impulse))
+            except OSError as error:
+                if self.repair or error.errno not in fs.DENIED:
+                    raise
+            home, findings = self._check_names(impulse, places)
+            if home and self.repair:
+                findings += self._check_contents(home)
+                if any(finding.level == "damage" for finding in findings):
+                    findings += mending.repair_thread(root, home)
+                self._settle(impulse, places)
+        if home and not self.repair:  # with no lock held, since this can take long
+            findings += self._check_contents(home)
+        self.threads += home is not None
+        yield from findings
+
+    def _check_names(self, impulse: str, places: list[Place]) -> tuple[Place | None, list[Finding]]:
+        """The folder that is the thread, and what is wrong with the way to it."""
+        root, link = self.root, layout.name_link(impulse)
+        claimed = layout.place_of(root.dir.readlink(link) or "", impulse)
+        near = claimed.alternatives() if claimed else []
+        folders = [
+            p for p in {p.path: p for p in [*near, *places]}.values() if root.dir.is_dir(p.path)
+        ]
+        ranks = {place: twins.rank(root, place) for place in folders}
+        ranked = sorted(
+            (p for p in folders if ranks[p]), key=lambda p: ranks[p] or (), reverse=True
+        )
+        home, findings = (ranked[0] if ranked else None), []
+
+        def fault(problem: str, detail: str, mend: Callable[[], str]) -> None:
+            findings.append(Finding(impulse, "damage", problem, detail))
+            if self.repair:
+                findings.append(Finding(impulse, "repaired", problem, mend()))
+
+        def set_aside(path: str) -> Callable[[], str]:
+            return lambda: f"moved {path} to {mending.set_aside(root, impulse, path)}"
+
+        def relink() -> str:
+            assert home is not None
+            names.retarget(root, home)
+            return f"pointed {link} at {home.path}"
+
+        for place in folders:
+            if place != home and root.dir.names(place.path):
+                what = "is an older copy of the thread" if ranks[place] else "holds no manifest"
+                fault(
+                    "twin" if ranks[place] else "folder",
+                    f"{place.path} {what}",
+                    set_aside(place.path),
+                )
+        if claimed is None and root.dir.stat(link):
+            fault("name", f"{link} is not a symlink to a thread", set_aside(link))
+        if home and home.path not in [place.path for place in near]:
+            fault("name", f"{link} does not lead to {home.path}", relink)
+        elif home and self.repair and claimed and claimed.path != home.path:
+            relink()
+        elif claimed and not folders:
+            # A create that crashed can leave this, but only towards a heartbeat folder.
+            level = "note" if claimed.area == layout.AGENDA else "damage"
+            level = "note" if self._was_deleted(impulse) else level
+            findings.append(Finding(impulse, level, "name", f"{link} leads to no folder"))
+            if self.repair:
+                root.dir.unlink(link)
+                findings.append(Finding(impulse, "repaired", "name", f"removed {link}"))
+        return home, findings
+
+    def _was_deleted(self, impulse: str) -> bool:
+        return any(layout.owner_of(entry) == impulse for entry in self.root.dir.names(layout.TEMP))
+
+    def _check_contents(self, place: Place) -> list[Finding]:
+        root = self.root
+        try:
+            if self.repair:
+                with suppress(Damaged):
+                    names.resolve(root, place.impulse)  # finishes a switch of generations
+            folder = root.dir.enter(place.path)
+            generation = layout.generations(folder.names(fresh=True))[-1]
+            salvage = Salvage(folder, place.impulse, generation)
+            salvage.read_lines()
+            salvage.check_values()
+            salvage.check_blobs()
+        except (Moved, FileNotFoundError):
+            return []
+        findings = salvage.findings
+        if salvage.seal and salvage.seal.next and not folder.is_file(salvage.seal.next):
+            findings.append(
+                Finding(salvage.name, "damage", "thread", "its newest generation is missing")
+            )
+        for record in salvage.whole:
+            if isinstance(record, r.Header | r.Stage):
+                self._highest = (
+                    max(self._highest[0], place.beat),
+                    max(self._highest[1], record.seq),
+                )
+        return findings + self._check_agenda(place, salvage)
+
+    def _check_agenda(self, place: Place, salvage: Salvage) -> list[Finding]:
+        """Woken work that has lost its symlink would never be looked at by a beat."""
+        link = placement.wanted(place, salvage.state)[1]
+        if salvage.state.shelf != "agenda" or not link or self.root.dir.probe(link.path):
+            return []
+        findings = [Finding(salvage.name, "damage", "agenda", f"{link.path} is missing")]
+        if self.repair:
+            findings.append(Finding(salvage.name, "repaired", "agenda", f"made {link.path} again"))
+        return findings
+
+    def _settle(self, impulse: str, seen: list[Place]) -> None:
+        self.root.logs.drop(impulse)
+        if found := names.resolve(self.root, impulse):
+            place, log = found
+            with log.exclusive:
+                placement.settle(self.root, place, log, seen)
+            removal.sweep_generations(self.root, log)
+
+    def _check_pool(self) -> Iterator[Finding]:
+        root = self.root
+        for name in root.dir.names(layout.POOL, fresh=True):
+            path = f"{layout.POOL}/{name}"
+            if name.endswith(".zst") and not is_whole_blob(root.dir, path):
+                yield Finding("", "damage", "pool", f"{path} does not match its name")
+                if self.repair:
+                    kept = mending.set_aside(root, "", path)
+                    yield Finding("", "repaired", "pool", f"moved {path} to {kept}")
+            elif self.repair:
+                removal.release(root, name)
+
+    def _check_counter(self) -> Iterator[Finding]:
+        """A copy can hold an older counter than its threads. A lost one rebuilds itself."""
+        beat, seq = self._highest
+        try:
+            with self.root.dir.open(layout.COUNTER) as file:
+                file.lock(shared=True)
+                file.drop_cache()
+                found = counter.parse(file.read(0, 64))
+        except FileNotFoundError:
+            return
+        if found and found[1] < seq:
+            yield Finding("", "damage", "counter", f"the counter is at {found[1]}, below {seq}")
+            if self.repair:
+                with counter.counter(self.root) as count:
+                    count.set(max(beat, count.beat), max(seq, count.seq))
+                yield Finding("", "repaired", "counter", f"raised the counter to {seq}")
+
+
+def _impulse(name: str, found: dict[str, list[Place]]) -> str:
+    """A thread whose first record is damaged is known only by its folder's name."""
+    return name if name in found else layout.impulse_of(name)
