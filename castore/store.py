@@ -2,11 +2,14 @@
 
 import os
 from collections.abc import Awaitable, Callable, Iterable, Sequence
+from functools import partial
 from typing import TYPE_CHECKING, Any, TypeVar, overload
 
 from castore import units
 from castore.errors import UsageError
-from castore.runs import attempts
+from castore.runs import attempts, batches, overrides
+from castore.runs.batches import Override
+from castore.runs.gates import UNSET
 from castore.runs.handlers import Arguments, Handler, as_handler
 from castore.runs.policy import Retry
 from castore.runs.staging import Order
@@ -26,6 +29,7 @@ if TYPE_CHECKING:
     from castore.upkeep.pruning import Action
 
 T = TypeVar("T")
+Statuses = str | Iterable[str] | None
 
 
 class Store:
@@ -61,9 +65,7 @@ class Store:
         """A handle on a thread. With `keep_last`, its saves drop older checkpoints as they go."""
         return Thread(self._root, name, keep_last)
 
-    def threads(
-        self, *, status: str | Iterable[str] | None = None, match: str | None = None
-    ) -> list[Thread]:
+    def threads(self, *, status: Statuses = None, match: str | None = None) -> list[Thread]:
         """The threads with that status, or one of those, whose name fits a shell pattern."""
         found = listing.select(self._root, status, match, lambda log: log.name)
         return [self.thread(name) for name in found]
@@ -96,7 +98,12 @@ class Store:
         Raises Waiting if it parks and Busy if another worker has it. A failure is recorded and
         raised again.
         """
-        order = self._order(as_handler(handler), args, kwargs, thread)
+        return self._run(as_handler(handler), args, kwargs, thread)
+
+    def _run(
+        self, handler: Handler[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any], thread: str
+    ) -> Any:
+        order = self._order(handler, args, kwargs, thread)
         attempts.require_no_loop(order.handler)
         started = attempts.start_now(order)
         if isinstance(started, attempts.Finished):
@@ -168,6 +175,54 @@ class Store:
             self._root.reload()
         app = None if handlers is None else App(handlers)
         return Heartbeat(self._root, app, executor, on_stall).beat(waiting=True)
+
+    def retry(
+        self,
+        threads: Sequence[str] | None = None,
+        *,
+        status: Statuses = None,
+        match: str | None = None,
+        dry_run: bool = False,
+        step: str | None = None,
+        break_claim: bool = False,
+        why: str = "",
+        by: str | None = None,
+    ) -> list[Override]:
+        """`Thread.retry` for the threads that are named, have that status or fit that pattern."""
+        action = partial(
+            overrides.retry, self._root, step=step, break_claim=break_claim, by=by, why=why
+        )
+        return batches.apply(self._root, threads, status, match, dry_run, action)
+
+    def resolve(
+        self,
+        threads: Sequence[str] | None = None,
+        *,
+        status: Statuses = None,
+        match: str | None = None,
+        dry_run: bool = False,
+        value: Any = UNSET,
+        step: str | None = None,
+        why: str = "",
+        by: str | None = None,
+    ) -> list[Override]:
+        """`Thread.resolve` for many, chosen as for `retry`."""
+        action = partial(overrides.resolve, self._root, value=value, step=step, by=by, why=why)
+        return batches.apply(self._root, threads, status, match, dry_run, action)
+
+    def cancel(
+        self,
+        threads: Sequence[str] | None = None,
+        *,
+        status: Statuses = None,
+        match: str | None = None,
+        dry_run: bool = False,
+        why: str = "",
+        by: str | None = None,
+    ) -> list[Override]:
+        """`Thread.cancel` for many, chosen as for `retry`."""
+        action = partial(overrides.cancel, self._root, by=by, why=why)
+        return batches.apply(self._root, threads, status, match, dry_run, action)
 
     def health(self) -> "Health":
         from castore.heartbeat.health import health

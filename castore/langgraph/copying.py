@@ -16,7 +16,6 @@ from castore.threads import graphs
 from castore.threads.importing import Incoming, Source, time_of
 
 
-
 def threads_of(
     saver: BaseCheckpointSaver[Any], serde: SerializerProtocol, thread_ids: Iterable[Any] | None
 ) -> list[Source]:
@@ -67,5 +66,7 @@ def _fetch(
             incoming.writes.append((Writes(id, task, ns, path), {}))
         slot = WRITES_IDX_MAP.get(channel, positions[task])
         positions[task] += slot >= 0
-        incoming.writes[-1][1][f"{slot}:{channel}"] = serializing.dump(serde, value, f"a write to {channel!r}")
+        incoming.writes[-1][1][f"{slot}:{channel}"] = serializing.dump(
+            serde, value, f"a write to {channel!r}"
+        )
     return incoming

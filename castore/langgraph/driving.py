@@ -97,7 +97,9 @@ class _GraphHandler(Handler[..., Any]):
         bound = super()._bind(args, kwargs)
         if (value := bound.values.get("input")) is not None and not isinstance(value, Foreign):
             plain = serializing.dump(self._serde, value, "the graph's input")
-            bound.values["input"] = Foreign(plain.type.removeprefix("serde:"), b"".join(plain.segments()))
+            bound.values["input"] = Foreign(
+                plain.type.removeprefix("serde:"), b"".join(plain.segments())
+            )
         return bound
 
     def _input(self, arguments: Arguments) -> Any:
@@ -120,7 +122,9 @@ class _GraphHandler(Handler[..., Any]):
         if not (isinstance(saver, CastoreSaver) and saver._root is root):
             graph = copy.copy(graph)
             keep_last = saver._keep_last if isinstance(saver, CastoreSaver) else None
-            graph.checkpointer = CastoreSaver(Store._on(root), serde=self._serde, keep_last=keep_last)
+            graph.checkpointer = CastoreSaver(
+                Store._on(root), serde=self._serde, keep_last=keep_last
+            )
         settings = {**self._config.get("configurable", {}), "thread_id": thread}
         return graph, {**self._config, "configurable": settings}
 
@@ -147,7 +151,10 @@ class _GraphHandler(Handler[..., Any]):
         if not isinstance(recorded, dict) or _ENDED_AT not in recorded:
             return recorded
         graph, config = self._bound(root, thread)
-        at: Any = {**config, "configurable": config["configurable"] | {"checkpoint_id": recorded[_ENDED_AT]}}
+        at: Any = {
+            **config,
+            "configurable": config["configurable"] | {"checkpoint_id": recorded[_ENDED_AT]},
+        }
         state = graph.get_state(at)
         values = (state if state.created_at else graph.get_state(config)).values
         if isinstance(graph.output_channels, str) or not isinstance(values, dict):
@@ -211,13 +218,21 @@ class _Turn:
 
     def _breakpoint(self, returned: bool) -> Any:
         """True to go on, false if the turn is over, and UNSET to wait at a static breakpoint."""
-        if not returned and not (self.graph.interrupt_before_nodes or self.graph.interrupt_after_nodes or self._run.recorded):
+        if not returned and not (
+            self.graph.interrupt_before_nodes
+            or self.graph.interrupt_after_nodes
+            or self._run.recorded
+        ):
             return True
         state = self.graph.get_state(self.config)
         if not state.next:
             return not returned
         id = self._read(pauses.last_checkpoint_id)
-        if returned or f"continue[{id}]" in self._run.recorded or pauses.at_breakpoint(self.graph, state):
+        if (
+            returned
+            or f"continue[{id}]" in self._run.recorded
+            or pauses.at_breakpoint(self.graph, state)
+        ):
             answer = self._answer("continue", id, {"next": list(state.next)})
             return answer if answer is gates.UNSET else bool(answer)
         return True

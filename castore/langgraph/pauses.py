@@ -23,7 +23,9 @@ _TRIGGER = "branch:to:"
 def has_begun(log: Log) -> bool:
     """Whether the graph has taken in this turn's input."""
     since = log.records(log.state.job)
-    return any(isinstance(r, Node) or (isinstance(r, Writes) and r.task != NULL_TASK) for r in since)
+    return any(
+        isinstance(r, Node) or (isinstance(r, Writes) and r.task != NULL_TASK) for r in since
+    )
 
 
 def last_checkpoint_id(log: Log) -> str:
@@ -71,7 +73,7 @@ def at_breakpoint(graph: Pregel[Any, Any, Any, Any], state: StateSnapshot) -> bo
 
 
 def missing_node(log: Log, graph: Pregel[Any, Any, Any, Any]) -> str | None:
-    """A node that is next and that the graph no longer has. LangGraph would end there in silence."""
+    """A node that is next and that the graph lacks. LangGraph would end there in silence."""
     head = graphs.node(log, "", None)
     for channel in graphs.channels(head) if head else ():
         if channel.startswith(_TRIGGER) and channel not in graph.channels:

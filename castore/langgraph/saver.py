@@ -45,7 +45,11 @@ def _address(config: RunnableConfig) -> tuple[Any, str, str | None]:
         raise UsageError(
             "the config names no thread", hint='pass {"configurable": {"thread_id": ...}}'
         )
-    return settings["thread_id"], settings.get("checkpoint_ns") or "", settings.get("checkpoint_id") or None
+    return (
+        settings["thread_id"],
+        settings.get("checkpoint_ns") or "",
+        settings.get("checkpoint_id") or None,
+    )
 
 
 class CastoreSaver(BaseCheckpointSaver[Any]):
@@ -99,7 +103,9 @@ class CastoreSaver(BaseCheckpointSaver[Any]):
             if not log or not node:
                 return None
             seen.saw(log, node.id)
-            found = serializing.load_tuple(self.serde, Reader(log, self._root.values), node, thread_id)
+            found = serializing.load_tuple(
+                self.serde, Reader(log, self._root.values), node, thread_id
+            )
             return found._replace(config=config) if id else found
 
         return access.using(self._root, str(thread_id), read)
@@ -117,9 +123,12 @@ class CastoreSaver(BaseCheckpointSaver[Any]):
         found = (
             self._read(thread_id, lambda reader: self._listed(reader, thread_id, ns, id, filter))  # noqa: B023
             for thread_id in (self._graph_threads() if named is None else [named])
-            for ns, id in self._read(thread_id, lambda reader: _ids(reader.log, settings, before)) or ()
+            for ns, id in self._read(thread_id, lambda reader: _ids(reader.log, settings, before))
+            or ()
         )
-        yield from islice((each for each in found if each), None if limit is None else max(0, limit))
+        yield from islice(
+            (each for each in found if each), None if limit is None else max(0, limit)
+        )
 
     def _graph_threads(self) -> Iterator[str]:
         found = listing.select(self._root, None, None, lambda log: (log.name, log.state.shape))
@@ -184,12 +193,18 @@ class CastoreSaver(BaseCheckpointSaver[Any]):
         self, log: Log, parent: Node | None, versions: Mapping[str, Any]
     ) -> dict[str, str]:
         """The parent's channels that are at the same version here, and their keys."""
-        held = {c: key for c, key in graphs.channels(parent).items() if c in versions} if parent else {}
+        held = (
+            {c: key for c, key in graphs.channels(parent).items() if c in versions}
+            if parent
+            else {}
+        )
         if not parent or not held:
             return {}
         reader = Reader(log, self._root.values)
         frame = serializing.load(self.serde, reader, reader.locate(parent, graphs.FRAME))
-        return {c: key for c, key in held.items() if frame["channel_versions"].get(c) == versions[c]}
+        return {
+            c: key for c, key in held.items() if frame["channel_versions"].get(c) == versions[c]
+        }
 
     def _write(
         self, name: str, ns: str, anchor: str | None, own: str | None, write: Callable[[Log], None]
@@ -236,7 +251,9 @@ class CastoreSaver(BaseCheckpointSaver[Any]):
 
         def read(reader: Reader) -> dict[str, DeltaChannelHistory]:
             node, found = graphs.node(reader.log, ns, id), {}
-            for channel, (seed, writes) in graphs.history(reader, node, channels).items() if node else ():
+            for channel, (seed, writes) in (
+                graphs.history(reader, node, channels).items() if node else ()
+            ):
                 found[channel] = DeltaChannelHistory(
                     writes=serializing.load_writes(self.serde, reader, writes)
                 )
@@ -292,7 +309,9 @@ class CastoreSaver(BaseCheckpointSaver[Any]):
 
         def others(log: Log) -> builtins.list[Node]:
             reader = Reader(log, self._root.values)
-            nodes = (log.get(n.at, Node) for ns in retention.visible_nodes(log).values() for n in ns)
+            nodes = (
+                log.get(n.at, Node) for ns in retention.visible_nodes(log).values() for n in ns
+            )
             return [n for n in nodes if str(self._metadata(reader, n).get("run_id")) not in doomed]
 
         for name in self._graph_threads() if doomed else ():
@@ -300,7 +319,9 @@ class CastoreSaver(BaseCheckpointSaver[Any]):
 
     def copy_thread(self, source_thread_id: str, target_thread_id: str) -> None:
         target = str(target_thread_id)
-        self._read(source_thread_id, lambda reader: forks.copy_graph(self._root, reader.log, target))
+        self._read(
+            source_thread_id, lambda reader: forks.copy_graph(self._root, reader.log, target)
+        )
 
     def import_from(
         self,
@@ -336,7 +357,9 @@ class CastoreSaver(BaseCheckpointSaver[Any]):
         metadata: CheckpointMetadata,
         new_versions: ChannelVersions,
     ) -> RunnableConfig:
-        return await asyncio.to_thread(self._prepare_put(config, checkpoint, metadata, new_versions))
+        return await asyncio.to_thread(
+            self._prepare_put(config, checkpoint, metadata, new_versions)
+        )
 
     async def aput_writes(
         self,
@@ -350,7 +373,9 @@ class CastoreSaver(BaseCheckpointSaver[Any]):
     async def aget_delta_channel_history(
         self, *, config: RunnableConfig, channels: Sequence[str]
     ) -> Mapping[str, DeltaChannelHistory]:
-        return await asyncio.to_thread(self.get_delta_channel_history, config=config, channels=channels)
+        return await asyncio.to_thread(
+            self.get_delta_channel_history, config=config, channels=channels
+        )
 
     async def adelete_thread(self, thread_id: str) -> None:
         await asyncio.to_thread(self.delete_thread, thread_id)
@@ -365,7 +390,9 @@ class CastoreSaver(BaseCheckpointSaver[Any]):
         await asyncio.to_thread(self.prune, thread_ids, strategy=strategy)
 
 
-def _ids(log: Log, settings: Mapping[str, Any], before: RunnableConfig | None) -> list[tuple[str, str]]:
+def _ids(
+    log: Log, settings: Mapping[str, Any], before: RunnableConfig | None
+) -> list[tuple[str, str]]:
     """Newest first within each namespace, by the order of writing and not by any clock."""
     known = graphs.index(log)
     with known.mutex:
@@ -375,5 +402,7 @@ def _ids(log: Log, settings: Mapping[str, Any], before: RunnableConfig | None) -
         if settings.get("checkpoint_ns") in (None, ns):
             if limit:
                 ids = ids[: ids.index(limit)] if limit in ids else [id for id in ids if id < limit]
-            found += [(ns, id) for id in reversed(ids) if settings.get("checkpoint_id") in (None, "", id)]
+            found += [
+                (ns, id) for id in reversed(ids) if settings.get("checkpoint_id") in (None, "", id)
+            ]
     return found

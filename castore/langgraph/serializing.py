@@ -61,7 +61,9 @@ def config_of(thread_id: Any, ns: str, id: str) -> RunnableConfig:
 def load_writes(
     serde: SerializerProtocol, reader: Reader, writes: Sequence[graphs.Write]
 ) -> list[tuple[str, str, Any]]:
-    return [(w.task, w.channel, load(serde, reader, reader.locate(w.record, w.key))) for w in writes]
+    return [
+        (w.task, w.channel, load(serde, reader, reader.locate(w.record, w.key))) for w in writes
+    ]
 
 
 def load_tuple(

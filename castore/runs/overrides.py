@@ -142,7 +142,9 @@ def _slots(root: Root, log: Log, step: str) -> dict[str, r.Call]:
         calls[cause.step] = r.Intent(slot=cause.step, name=name)
     found = {slot: call for slot, call in calls.items() if step in (slot, call.name)}
     # A name means the call that is in trouble, if one is.
-    troubled: dict[str, r.Call] = {slot: call for slot, call in found.items() if isinstance(call, r.Intent)}
+    troubled: dict[str, r.Call] = {
+        slot: call for slot, call in found.items() if isinstance(call, r.Intent)
+    }
     if not found:
         hint = choices_hint(step, calls)
         raise NotFound(f"thread {log.name!r} has not got to a step {step!r}", hint=hint)

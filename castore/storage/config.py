@@ -111,10 +111,10 @@ def _interval(value: object, what: str) -> float:
     return duration_s
 
 
-def _age(value: object, what: str) -> float:
+def age(value: object, what: str) -> float:
     """An age that deletes data needs its unit: `30` is as likely to mean days as seconds."""
     if re.fullmatch(r"[0-9.]+", str(value).strip()):
-        raise _wrong(value, what, f'the unit too, such as "{value} days", or "never"')
+        raise _wrong(value, what, f'the unit too, such as "{value} days"')
     return units.seconds(value, what)
 
 
@@ -141,8 +141,8 @@ _READERS: dict[str, Reader] = {
     "retry.backoff": factor,
     "retry.cap": units.seconds,
     "retention.keep_last": _or_never(positive),
-    "retention.expire_after": _or_never(_age),
-    "retention.history_age": _or_never(_age),
+    "retention.expire_after": _or_never(age),
+    "retention.history_age": _or_never(age),
     "fork.editable": _patterns,
     "fork.require_label": _flag,
 }

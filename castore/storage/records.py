@@ -60,6 +60,7 @@ class Origin(Struct, omit_defaults=True):
     by: str
     label: str = ""
     edits: list[str] = []
+    ancestors: list[str] = []
 
 
 class Failure(Struct, omit_defaults=True):

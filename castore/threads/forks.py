@@ -18,7 +18,7 @@ from castore.storage.records import Record
 from castore.storage.root import Root
 from castore.system import clock, host
 from castore.text import choices_hint, quoted, storable
-from castore.threads import checkpoints, graphs, retention, saving
+from castore.threads import checkpoints, graphs, listing, retention, saving
 
 Copies = Iterator[tuple[Record, Mapping[str, Plain]]]
 
@@ -48,7 +48,7 @@ def fork(
     origin = r.Origin(
         storable(log.name), log.header.id, start.op, host.operator(), storable(label), [*plains]
     )
-    _create(root, name, fill, origin)
+    _create(root, log, name, fill, origin)
 
 
 def copy_graph(root: Root, log: Log, name: str) -> None:
@@ -64,10 +64,14 @@ def copy_graph(root: Root, log: Log, name: str) -> None:
 
     if log.state.shape == "graph":
         origin = r.Origin(storable(log.name), log.header.id, log.state.op, host.operator())
-        _create(root, name, fill, origin)
+        _create(root, log, name, fill, origin)
 
 
-def _create(root: Root, name: str, fill: Callable[[Draft], None], origin: r.Origin) -> None:
+def _create(
+    root: Root, parent: Log, name: str, fill: Callable[[Draft], None], origin: r.Origin
+) -> None:
+    if above := parent.header.origin:  # so that `rm --forks` finds it after its parent has gone
+        origin.ancestors = [*above.ancestors, above.id]
     if not access.create(root, name, fill, origin=origin)[1]:
         raise Conflict(
             f"thread {name!r} already exists",
@@ -144,3 +148,19 @@ def _channel_value(log: Log, node: r.Node, channel: str, edit: Plain) -> Plain:
             hint="fork with no edits, then call graph.update_state on the fork",
         )
     return Plain("serde:msgpack", msgspec.msgpack.encode(msgspec.json.decode(data)))
+
+
+def family(root: Root) -> dict[str, list[r.Header]]:
+    """Every fork's first record, by its parent's incarnation."""
+    found: dict[str, list[r.Header]] = {}
+    for header in listing.select(root, None, None, lambda log: log.header):
+        if header.origin:
+            found.setdefault(header.origin.id, []).append(header)
+    return found
+
+
+def descendants(root: Root, incarnations: set[str]) -> list[str]:
+    """The names of those threads' forks, parents before children."""
+    forks = [header for headers in family(root).values() for header in headers]
+    found = [h for h in forks if h.origin and incarnations & {h.origin.id, *h.origin.ancestors}]
+    return [header.full_name for header in sorted(found, key=lambda header: header.seq)]

@@ -4,11 +4,13 @@ import base64
 import json
 from collections.abc import Iterator
 from contextlib import suppress
+from os.path import commonprefix
 from typing import Any
 
 from castore import units
 from castore.text import shorten
 from castore.threads import inert
+from castore.threads.diffing import Change
 
 _MESSAGES = "langchain_core.messages."
 
@@ -27,7 +29,7 @@ def lines(view: Any, limit: int, most: int) -> Iterator[str]:
     """A line for each item where one line would not do, and for each message in any case."""
     text = compact(view, limit + 1)
     items = _items(view)
-    if not items or (len(text) <= limit and not _is_message(items[0][1])):
+    if not items or (len(text) <= limit and not is_message(items[0][1])):
         yield shorten(text, limit)
         return
     if len(items) > most:
@@ -49,7 +51,7 @@ def _items(view: Any) -> list[tuple[str, Any]]:
     return _items(view.get("v")) if view["$"] in ("ordereddict", "tuple", "deque") else []
 
 
-def _is_message(view: Any) -> bool:
+def is_message(view: Any) -> bool:
     named = isinstance(view, dict) and str(view.get("class", "")).startswith(_MESSAGES)
     return named and "$" in view and isinstance(view.get("v"), dict)
 
@@ -63,7 +65,7 @@ def _parts(view: Any, limit: int, depth: int) -> Iterator[str]:
         yield json.dumps(view[: limit + 1] if isinstance(view, str) else view, ensure_ascii=False)
     elif "$" not in view:
         yield from _joined("{", map(list, view.items()), "}", limit, depth)
-    elif _is_message(view):
+    elif is_message(view):
         message = view["v"]
         yield f"{message.get('type', 'message')}: "
         yield from _parts(message.get("content"), limit, depth + 1)
@@ -105,3 +107,14 @@ def _leaf(view: dict[str, Any]) -> str:
         if tag == "int":
             return str(int(view["v"], 16))
     return "" if "v" in view else str(tag)
+
+
+def change_line(change: Change, limit: int) -> str:
+    if change.change != "changed":
+        sign, view = ("+", change.new) if change.change == "added" else ("-", change.old)
+        return f"{sign} {change.path}: {compact(view, limit)}"
+    old, new = change.old, change.new
+    if isinstance(old, str) and isinstance(new, str):  # long texts are shown from where they differ
+        skip = len(commonprefix([old, new])) - 20  # noqa: RUF071 - texts, not paths
+        old, new = (f"…{old[skip:]}", f"…{new[skip:]}") if skip > 20 else (old, new)
+    return f"~ {change.path}: {compact(old, limit)} → {compact(new, limit)}"

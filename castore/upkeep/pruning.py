@@ -51,6 +51,8 @@ def prune(
     with root.explained():
         impulses = survey.impulses(root) if names is None else map(layout.impulse_of, names)
         awaited = _awaited(root)
+        for name in names or ():
+            access.existing(root, name, id)
         for impulse in impulses if rules else ():
             try:
                 action = _prune_one(root, rules, impulse, awaited, dry_run)

@@ -34,7 +34,7 @@ _IN_PYTHON = "open it in Python with its serde, and call CastoreSaver(...).impor
 
 @contextmanager
 def reading(path: str) -> Iterator[list[Source]]:
-    """The database's threads as of one moment. It is only read, and is checked before this yields."""
+    """The database's threads as of one moment. It is checked first, and only read."""
     if not os.path.isfile(path):
         raise UsageError(f"there is no file {path}", hint="give the path of the SQLite database")
     try:
@@ -55,7 +55,9 @@ def _threads(database: sqlite3.Connection, path: str) -> list[Source]:
         raise sqlite3.DatabaseError("it lacks the `checkpoints` and `writes` tables")
     for (kind,) in database.execute("SELECT DISTINCT type FROM checkpoints"):
         if kind not in _CODECS:
-            raise StorageError(f"{path} was written by a serializer of type {kind!r}", hint=_IN_PYTHON)
+            raise StorageError(
+                f"{path} was written by a serializer of type {kind!r}", hint=_IN_PYTHON
+            )
     for (table,) in database.execute("SELECT name FROM sqlite_master WHERE name = 'transcripts'"):
         if database.execute(f"SELECT 1 FROM {table}").fetchone():
             raise StorageError(
@@ -67,7 +69,9 @@ def _threads(database: sqlite3.Connection, path: str) -> list[Source]:
     listing = "SELECT thread_id, checkpoint_ns, checkpoint_id FROM checkpoints ORDER BY 1, 3"
     for thread, ns, id in database.execute(listing):
         found.setdefault(thread, []).append((ns, id))
-    return [Source(str(t), keys, partial(_fetch, database, task_path, t)) for t, keys in found.items()]
+    return [
+        Source(str(t), keys, partial(_fetch, database, task_path, t)) for t, keys in found.items()
+    ]
 
 
 def _fetch(database: sqlite3.Connection, task_path: str, thread: Any, ns: str, id: str) -> Incoming:
@@ -85,11 +89,19 @@ def _fetch(database: sqlite3.Connection, task_path: str, thread: Any, ns: str, i
             graphs.FRAME: Plain(f"serde:{kind}", codec.encode(frame)),
             graphs.METADATA: Plain("serde:msgpack", msgspec.msgpack.encode(metadata)),
         }
-    except (ValueError, KeyError, TypeError, AttributeError, OverflowError, RecursionError) as error:
+    except (
+        ValueError,
+        KeyError,
+        TypeError,
+        AttributeError,
+        OverflowError,
+        RecursionError,
+    ) as error:
         raise UsageError(f"checkpoint {id} of thread {thread!r} is unreadable: {error!r}") from None
     plains |= {graphs.key_of(c): Plain(f"serde:{kind}", bytes(raw)) for c, raw in values.items()}
     tasks: dict[tuple[str, str], dict[str, Plain]] = {}
-    query = f"SELECT {task_path}, task_id, idx, channel, type, value FROM writes {_WHERE} ORDER BY rowid"
+    columns = f"{task_path}, task_id, idx, channel, type, value"
+    query = f"SELECT {columns} FROM writes {_WHERE} ORDER BY rowid"
     for path, task, slot, channel, kind, value in database.execute(query, (thread, ns, id)):
         plain = Plain(f"serde:{kind}", bytes(value or b""))
         tasks.setdefault((path or "", task), {})[f"{slot}:{channel}"] = plain
@@ -97,7 +109,9 @@ def _fetch(database: sqlite3.Connection, task_path: str, thread: Any, ns: str, i
     return Incoming(node, plains, [part for write in writes for part in _in_arrival_order(*write)])
 
 
-def _in_arrival_order(record: Writes, slots: dict[str, Plain]) -> list[tuple[Writes, dict[str, Plain]]]:
+def _in_arrival_order(
+    record: Writes, slots: dict[str, Plain]
+) -> list[tuple[Writes, dict[str, Plain]]]:
     """A task that failed or asked, and then finished, wrote twice. The later call is its status."""
     regular = {key: plain for key, plain in slots.items() if not key.startswith("-")}
     if not regular or len(regular) == len(slots) or next(reversed(slots)).startswith("-1:"):

@@ -1,0 +1,147 @@
+"""What the commands share: finding the store, common options, and running the user's code."""
+
+import os
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from typing import Any, TypeVar
+
+import click
+
+from castore import units
+from castore.errors import Error, Fatal, NotAStore, UsageError
+from castore.storage import access, survey
+from castore.storage.manifest import Log
+from castore.storage.root import Root, is_store
+from castore.store import Store
+from castore.text import printable
+
+T = TypeVar("T")
+
+json_option = click.option(
+    "--json", "as_json", is_flag=True, help="Print JSON; lists as JSON Lines."
+)
+at_option = click.option("--at", metavar="OP|PIN|ID", help="The checkpoint. Default: the latest.")
+dry_run_option = click.option("--dry-run", is_flag=True, help="Say what would be done, and stop.")
+match_option = click.option("--match", metavar="PATTERN", help="Only names that fit, as in 'o-*'.")
+app_option = click.option(
+    "--app", "apps", metavar="MODULE", multiple=True, help="A module with handlers; repeatable."
+)
+status_option = click.option(
+    "--status",
+    "statuses",
+    metavar="STATUS",
+    multiple=True,
+    callback=lambda _, __, given: (
+        [s.strip().lower() for each in given for s in each.split(",")] or None
+    ),
+    help="Only threads with this status; repeatable.",
+)
+
+
+def given_root(ctx: click.Context | None = None) -> str | None:
+    root: str | None = (ctx or click.get_current_context()).find_root().params.get("root")
+    return root
+
+
+def _enclosing() -> str | None:
+    folder = os.getcwd()
+    while not is_store(folder):
+        if folder == (folder := os.path.dirname(folder)):
+            return None
+    return folder
+
+
+def open_store(*, create: bool = False) -> Store:
+    """Only commands that add work pass `create`."""
+    path = given_root() or _enclosing()
+    if path is None and not create:
+        below = []
+        with suppress(OSError):
+            below = [name for name in sorted(os.listdir())[:1000] if is_store(name)]
+        raise NotAStore(
+            f"there is no store in {os.getcwd()} or above it",
+            hint=f"did you mean `castore -C {below[0]} ...`?"
+            if below
+            else "name one with -C ROOT or $CASTORE_DIR, or make one with `castore init`",
+        )
+    return Store(path or ".", create=create)
+
+
+def open_root() -> Root:
+    return open_store()._root
+
+
+def with_thread(root: Root, name: str, work: Callable[[Log], T]) -> T:
+    return access.existing(root, name, work)
+
+
+def complete_thread(ctx: click.Context, _: click.Parameter, start: str) -> list[str]:
+    with suppress(Error, OSError):
+        root = Root(
+            given_root(ctx) or os.environ.get("CASTORE_DIR") or _enclosing() or ".", create=False
+        )
+        names = (
+            access.visit(root, impulse, lambda log: log.name) if "+" in impulse else impulse
+            for impulse in survey.impulses(root)
+        )
+        return [name for name in names if name and name.startswith(start) and name.isprintable()]
+    return []
+
+
+thread_argument = click.argument("thread", shell_complete=complete_thread)
+threads_argument = click.argument(
+    "threads", metavar="[THREAD]...", nargs=-1, shell_complete=complete_thread
+)
+
+
+def duration(_: click.Context, parameter: click.Parameter, text: str | None) -> float | None:
+    return None if text is None else units.seconds(text, parameter.opts[0])
+
+
+def parse_json(text: str, what: str) -> Any:
+    import json
+
+    try:
+        return json.loads(text)
+    except (ValueError, RecursionError):
+        raise UsageError(
+            f"{what} is {text!r:.80}, which is not JSON",
+            hint="""text needs its quotes, inside the shell's: '"like this"'""",
+        ) from None
+
+
+def json_or_text(text: str) -> Any:
+    """What looks like a broken list or object is refused, not taken for text."""
+    try:
+        return parse_json(text, "the value")
+    except UsageError:
+        if text.lstrip().startswith(("{", "[")):
+            raise
+        return {"True": True, "False": False, "None": None}.get(text, text)
+
+
+def pairs(given: tuple[str, ...], option: str) -> Iterator[tuple[str, Any]]:
+    for each in given:
+        key, equals, text = each.partition("=")
+        if not equals:
+            raise UsageError(f"{option} is {each!r:.80}", hint=f"write {option} KEY=VALUE")
+        yield key, json_or_text(text)
+
+
+@contextmanager
+def users_code() -> Iterator[None]:
+    """An error in the user's own code gets its traceback, without castore's frames."""
+    try:
+        yield
+    except Exception as error:
+        if isinstance(error, Error) and not isinstance(error, Fatal):
+            raise
+        import traceback
+
+        report = traceback.TracebackException.from_exception(error)
+        package = os.path.dirname(os.path.dirname(__file__)) + os.sep
+        frames = [f for f in report.stack if not f.filename.startswith((package, "<frozen"))]
+        report.stack[:] = [f for f in frames if not f.filename.endswith("contextlib.py")]
+        sys.stderr.write(printable("".join(report.format()), keep="\n"))
+        raise SystemExit(1) from None

@@ -1,0 +1,123 @@
+"""`answer`, `retry`, `resolve`, `cancel` and `fork`."""
+
+from collections.abc import Callable
+from typing import Any
+
+import click
+
+from castore.cli import common, output
+from castore.errors import UsageError
+from castore.runs.gates import UNSET
+from castore.store import Store
+from castore.text import quoted
+
+_by_option = click.option("--by", metavar="NAME", help="Who decides. Default: user@host.")
+_why_option = click.option("--why", metavar="TEXT", default="", help="The reason, for the log.")
+
+
+def _many(command: Callable[..., None]) -> Callable[..., None]:
+    for option in (
+        common.json_option,
+        common.dry_run_option,
+        _by_option,
+        common.match_option,
+        common.status_option,
+        common.threads_argument,
+    ):
+        command = option(command)
+    return command
+
+
+def _report(
+    store: Store, verb: str, threads: tuple[str, ...], as_json: bool, **options: Any
+) -> None:
+    chosen = {"status": options.pop("statuses"), "threads": list(threads) or None}
+    results = getattr(store, verb)(**chosen, **options)
+    for each in results:
+        if as_json:
+            output.say_json(each)
+        if each.error:
+            output.complain(each.error)
+        elif not as_json:
+            would = f"would {verb} {each.thread!r}, which is {each.status}"
+            output.say(
+                output.paint(would if each.dry_run else f"thread {each.thread!r} is {each.status}")
+            )
+    if not results and not as_json:
+        output.say("no thread fits")
+    if any(each.error for each in results):
+        raise SystemExit(4 if all(each.busy for each in results if each.error) else 1)
+
+
+@click.command()
+@_many
+@click.option("--step", help="Discard this step's record, so that it runs again.")
+@click.option("--break", "break_claim", is_flag=True, help="Oust the worker that holds the claim.")
+@_why_option
+def retry(**options: Any) -> None:
+    """Make runs due now, with a full set of attempts."""
+    _report(common.open_store(), "retry", **options)
+
+
+@click.command()
+@_many
+@click.option("--why", metavar="TEXT", required=True, help="The reason, for the log.")
+@click.option("--value", metavar="JSON", help="The result to record.")
+@click.option("--step", help="Settle only this step, and let the run go on.")
+def resolve(value: str | None, **options: Any) -> None:
+    """Force-complete threads, or one step, without the handler."""
+    result = UNSET if value is None else common.parse_json(value, "--value")
+    _report(common.open_store(), "resolve", value=result, **options)
+
+
+@click.command()
+@_many
+@_why_option
+def cancel(**options: Any) -> None:
+    """End threads without a result."""
+    _report(common.open_store(), "cancel", **options)
+
+
+@click.command()
+@common.thread_argument
+@click.argument("gate", required=False)
+@click.option("--yes", is_flag=True, help="Answer true.")
+@click.option("--no", is_flag=True, help="Answer false.")
+@click.option("--value", metavar="JSON", help="Answer this.")
+@_by_option
+@common.json_option
+def answer(
+    thread: str,
+    gate: str | None,
+    yes: bool,
+    no: bool,
+    value: str | None,
+    by: str | None,
+    as_json: bool,
+) -> None:
+    """Answer a waiting run's question, named by GATE if it has several."""
+    if yes + no + (value is not None) != 1:
+        raise UsageError("an answer needs one decision", hint="give --yes, --no or --value JSON")
+    decision = yes if value is None else common.parse_json(value, "--value")
+    handle = common.open_store().thread(thread)
+    id = handle.answer(gate, decision, by=by)
+    data = {"thread": thread, "question": id, "status": handle.status}
+    output.result(as_json, data, f"answered {id!r}; thread {thread!r} is {data['status']}")
+
+
+@click.command()
+@common.thread_argument
+@click.argument("new")
+@common.at_option
+@click.option("--edit", "edits", metavar="KEY=VALUE", multiple=True, help="JSON, or else text.")
+@click.option("--label", default="", help="What the fork is for.")
+@common.json_option
+def fork(
+    thread: str, new: str, at: str | None, edits: tuple[str, ...], label: str, as_json: bool
+) -> None:
+    """Start a new thread from a checkpoint, leaving the parent as it is."""
+    changed = dict(common.pairs(edits, "--edit"))
+    about = common.open_store().thread(thread).fork(new, at, changed, label).info()
+    start = f"; `castore retry {quoted(new)}` starts it" if about.status == "held" else ""
+    data = {"thread": new, "status": about.status, "parent": thread, "op": about.op}
+    output.result(as_json, data, f"forked {thread!r} at {about.op} as {new!r}{start}")

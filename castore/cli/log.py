@@ -1,0 +1,156 @@
+"""`log`."""
+
+import sys
+from collections.abc import Iterable, Iterator
+from itertools import islice
+
+import click
+
+from castore import units
+from castore.cli import common, output
+from castore.cli.output import paint
+from castore.errors import UsageError
+from castore.runs import timing
+from castore.storage import records as r
+from castore.storage.manifest import Log
+from castore.storage.reading import Reader
+from castore.storage.root import Root
+from castore.system import clock
+from castore.text import shorten
+from castore.threads import inert, rendering
+from castore.threads.events import Event, events
+
+_POLL_S = 0.2
+_KIND_COLOURS = {"fail": "red", "stall": "red", "done": "green", "resolve": "green"}
+_VALUE_MAX_BYTES = 64 * 1024
+
+Row = tuple[Event, str]
+
+
+@click.command()
+@common.thread_argument
+@click.option("--oneline", is_flag=True, help="One line for each event.")
+@click.option("-n", "limit", type=click.IntRange(0), help="Only the latest N events.")
+@click.option("--follow", "-f", is_flag=True, help="Print oldest first, and go on as events come.")
+@click.option(
+    "--timing", "timed", is_flag=True, help="Each step's time in work and in checkpointing."
+)
+@common.json_option
+def log(
+    thread: str, oneline: bool, limit: int | None, follow: bool, timed: bool, as_json: bool
+) -> None:
+    """Show what happened on a thread, newest first."""
+    root = common.open_root()
+    if timed and follow:
+        raise UsageError("--timing can't be followed", hint="drop one of the two")
+    if timed:
+        _print_timing(common.with_thread(root, thread, timing.ledger), as_json)
+        return
+
+    def latest(found: Log) -> tuple[list[Row], _Cursor]:
+        return list(islice(_rows(found, found.backwards(), as_json), limit)), _Cursor(found)
+
+    rows, cursor = common.with_thread(root, thread, latest)
+    if not follow:
+        _print(rows, oneline, as_json, paged=True)
+        return
+    _print(reversed(rows), True, as_json)
+    _follow(root, thread, cursor, as_json)
+
+
+class _Cursor:
+    def __init__(self, found: Log) -> None:
+        self.manifest, self.end = (found.header.id, found.generation), found.end
+        self.op, self.time = found.state.op, found.state.time
+
+    def since(self, found: Log) -> Iterator[r.Record]:
+        if self.manifest == (found.header.id, found.generation):
+            return found.records(self.end)
+        return (each for each in found.records() if each.op > self.op or each.time > self.time)
+
+
+def _follow(root: Root, thread: str, cursor: _Cursor, as_json: bool) -> None:
+    def news(found: Log) -> tuple[list[Row], _Cursor]:
+        return list(_rows(found, cursor.since(found), as_json)), _Cursor(found)
+
+    while True:
+        sys.stdout.flush()
+        clock.sleep(_POLL_S)
+        rows, cursor = common.with_thread(root, thread, news)
+        _print(rows, True, as_json)
+
+
+def _rows(found: Log, records: Iterable[r.Record], as_json: bool) -> Iterator[Row]:
+    """Each event, with its value if it has just one and that is small."""
+    reader = Reader(found)
+    for record, event in events(found, records):
+        shown = ""
+        for key in (
+            ("result", "question") if isinstance(record, r.Call | r.Done | r.Resolve) else ()
+        ):
+            if key in record.values and not as_json:
+                stored = reader.locate(record, key)
+                small = stored.size <= _VALUE_MAX_BYTES
+                shown = (
+                    rendering.compact(inert.view(reader, stored), 100)
+                    if small
+                    else units.show_size(stored.size)
+                )
+        yield event, shown
+
+
+def _print(rows: Iterable[Row], oneline: bool, as_json: bool, paged: bool = False) -> None:
+    if as_json:
+        for event, _ in rows:
+            output.say_json(event)
+        return
+    lines = (line for row in rows for line in (_short(*row) if oneline else _long(*row)))
+    if paged:
+        output.page(lines)
+    else:
+        for line in lines:
+            output.say(line)
+
+
+def _title(event: Event) -> str:
+    op = paint(f"{event.op if event.checkpoint else '':>5}", "yellow")
+    pins = paint(f" ({', '.join(event.pins)})", "cyan") if event.pins else ""
+    kind = paint(event.kind, _KIND_COLOURS.get(event.kind), bold=True)
+    return f"{op} {kind}{pins} {paint(event.name)}".rstrip()
+
+
+def _details(event: Event, value: str) -> list[str]:
+    who = ": ".join(filter(None, [event.by and f"by {event.by}", event.why]))
+    return list(filter(None, [event.summary, value and f"= {value}", who]))
+
+
+def _short(event: Event, value: str) -> list[str]:
+    details = "  ".join(shorten(each.partition("\n")[0], 110) for each in _details(event, value))
+    return [f"{_title(event)}  {paint(details)}".rstrip()]
+
+
+def _long(event: Event, value: str) -> list[str]:
+    lines = [f"{_title(event)}  {paint(units.show_time(event.time.timestamp()), 'bright_black')}"]
+    for text in (*_details(event, value), *filter(None, [event.traceback])):
+        lines += output.block(text, " " * 8)
+    return lines
+
+
+def _print_timing(rows: list[timing.Timing], as_json: bool) -> None:
+    if as_json:
+        for row in rows:
+            output.say_json(row)
+        return
+    cells = [
+        [
+            paint(row.step),
+            f"{row.calls:,}",
+            units.show_duration(row.work_s),
+            units.show_duration(row.checkpoint_s),
+            units.show_size(row.bytes),
+            paint("costs more to record than to redo" * row.costly, "yellow"),
+        ]
+        for row in rows
+    ]
+    head = ["STEP", "CALLS", "WORK", "CHECKPOINTING", "STORED", ""]
+    output.page(output.table(head, cells, [1, 2, 3, 4]) if rows else ["no steps are recorded"])

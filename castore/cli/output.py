@@ -1,0 +1,133 @@
+"""Everything the commands print. Stored text can't act on the terminal."""
+
+import os
+import sys
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from itertools import chain, islice
+from typing import Any
+
+import click
+
+from castore.errors import Error, Waiting
+from castore.text import printable, to_json
+
+_COLOURS = {
+    status: colour
+    for colour, statuses in {
+        "green": "done resolved repaired added ok",
+        "cyan": "running pending",
+        "yellow": "waiting held unresolved note changed",
+        "red": "failed stalled damaged damage removed diverged error",
+    }.items()
+    for status in statuses.split()
+}
+
+
+def _colourful(stream: Any) -> bool:
+    return bool(
+        stream.isatty() and not os.environ.get("NO_COLOR") and os.environ.get("TERM") != "dumb"
+    )
+
+
+def paint(text: object, colour: str | None = None, *, bold: bool = False) -> str:
+    """Any text, safe to print on one line."""
+    safe = printable(str(text))
+    styled = (colour or bold) and safe and _colourful(sys.stdout)
+    return click.style(safe, fg=colour, bold=bold or None) if styled else safe
+
+
+def status(word: str, text: str | None = None) -> str:
+    return paint(word if text is None else text, _COLOURS.get(word))
+
+
+def block(text: str, indent: str = "    ") -> list[str]:
+    return [indent + paint(line) for line in text.rstrip("\n").split("\n")]
+
+
+def _write(stream: Any, line: str) -> None:
+    encoding = getattr(stream, "encoding", None) or "utf-8"
+    stream.write(f"{line}\n".encode(encoding, "backslashreplace").decode(encoding))
+
+
+def say(line: str = "") -> None:
+    """Print a line whose stored parts have been through `paint`."""
+    _write(sys.stdout, line)
+
+
+def say_json(data: object) -> None:
+    text = to_json(data)
+    if (sys.stdout.encoding or "").lower() != "utf-8":
+        import json
+
+        text = json.dumps(json.loads(text))
+    say(text)
+
+
+def result(as_json: bool, data: object, text: str) -> None:
+    say_json(data) if as_json else say(paint(text))
+
+
+def page(lines: Iterable[str]) -> None:
+    """Through the pager, if this is a terminal and they would not fit on it."""
+    lines = iter(lines)
+    if sys.stdout.isatty() and sys.stdin.isatty():
+        import shutil
+
+        first = list(islice(lines, height := shutil.get_terminal_size().lines))
+        lines = chain(first, lines)
+        if len(first) >= height:
+            os.environ.setdefault("LESS", "FRX")
+            click.echo_via_pager((f"{line}\n" for line in lines), color=_colourful(sys.stdout))
+            return
+    for line in lines:
+        say(line)
+
+
+def table(
+    head: Sequence[str], rows: Sequence[Sequence[str]], right: Sequence[int] = ()
+) -> Iterator[str]:
+    """Painted cells in columns. Those numbered in `right` are aligned to the right."""
+    lengths = [[len(click.unstyle(c) if "\x1b" in c else c) for c in row] for row in [head, *rows]]
+    widths = [min(48, max(column)) for column in zip(*lengths, strict=True)]
+    for row, sizes in zip([[paint(h, bold=True) for h in head], *rows], lengths, strict=True):
+        gaps = [" " * (width - size) for width, size in zip(widths, sizes, strict=True)]
+        cells = [gaps[i] + cell if i in right else cell + gaps[i] for i, cell in enumerate(row)]
+        yield "  ".join(cells).rstrip()
+
+
+def _tell(label: str, colour: str, text: str) -> None:
+    sys.stdout.flush()
+    label = click.style(f"{label}:", fg=colour) if _colourful(sys.stderr) else f"{label}:"
+    _write(sys.stderr, f"{label} {printable(text, keep=chr(10))}")
+
+
+def complain(error: Error | str) -> None:
+    waiting = isinstance(error, Waiting)
+    _tell("waiting" if waiting else "error", "yellow" if waiting else "red", str(error))
+
+
+def warn(text: str) -> None:
+    _tell("warning", "yellow", text)
+
+
+@contextmanager
+def progress(label: str) -> Iterator[Callable[[int, int], None]]:
+    """Yields a function of new units and the total. A bar shows after a second of work."""
+    import time
+
+    bars: list[Any] = []
+    started, pending = time.monotonic(), 0
+    with ExitStack() as stack:
+
+        def advance(done: int, total: int) -> None:
+            nonlocal pending
+            pending += done
+            if not bars and sys.stderr.isatty() and time.monotonic() - started > 1:
+                bar: Any = click.progressbar(length=total, label=label, file=sys.stderr)
+                bars.append(stack.enter_context(bar))
+            if bars:
+                bars[0].update(pending)
+                pending = 0
+
+        yield advance

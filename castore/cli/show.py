@@ -1,0 +1,189 @@
+"""`show`, `diff` and `cat`."""
+
+import sys
+from collections.abc import Iterator
+from dataclasses import asdict
+from typing import Any
+
+import click
+
+from castore import units
+from castore.cli import common, output
+from castore.cli.output import paint
+from castore.errors import Conflict, UsageError
+from castore.storage import records as r
+from castore.storage.manifest import Log
+from castore.storage.reading import Reader
+from castore.storage.root import Root
+from castore.text import printable, to_json
+from castore.threads import checkpoints, graphs, inert, rendering, status
+from castore.threads.diffing import Change
+from castore.threads.files import FILE_TYPES
+
+_SHOWN_KEYS = 40
+_SHOWN_ITEMS = 12
+_SHOWN_CHARS = 160
+
+
+def state_view(root: Root, thread: str, at: str | None) -> dict[str, Any]:
+    return common.with_thread(
+        root,
+        thread,
+        lambda log: checkpoints.view(Reader(log, root.values), checkpoints.find(log, at)),
+    )
+
+
+@click.command()
+@common.thread_argument
+@common.at_option
+@click.option("--all", "everything", is_flag=True, help="Shorten nothing.")
+@common.json_option
+def show(thread: str, at: str | None, everything: bool, as_json: bool) -> None:
+    """Show a thread's status, and its state at a checkpoint."""
+    root = common.open_root()
+
+    def read(log: Log) -> dict[str, Any]:
+        record = checkpoints.head(log) if at is None else checkpoints.find(log, at)
+        reader = Reader(log, root.values)
+        keys = list(checkpoints.entries(log, record)) if record else []
+        hidden = 0 if everything or as_json else max(0, len(keys) - _SHOWN_KEYS)
+        kept = [*keys[: _SHOWN_KEYS // 4], *keys[_SHOWN_KEYS // 4 + hidden :]] if hidden else None
+        about = asdict(status.info(root, log)) | {
+            "origin": log.header.origin,
+            "questions": status.questions(root, log, as_json=True),
+            "checkpoint": record and _about(reader, record),
+            "state": checkpoints.view(reader, record, kept) if record else {},
+        }
+        return about | {"hidden": hidden} if hidden else about
+
+    found = common.with_thread(root, thread, read)
+    output.say_json(found) if as_json else output.page(_lines(found, everything))
+
+
+def _about(reader: Reader, record: r.Record) -> dict[str, Any]:
+    about = {"op": record.op, "kind": record.kind, "time": units.moment(record.time)}
+    if isinstance(record, r.Node):
+        metadata = inert.view(reader, reader.locate(record, graphs.METADATA))
+        about |= {"id": record.id, "ns": record.ns, "parent": record.parent, "metadata": metadata}
+    return about
+
+
+def _lines(found: dict[str, Any], everything: bool) -> Iterator[str]:
+    chars, items = (10**9, 10**9) if everything else (_SHOWN_CHARS, _SHOWN_ITEMS)
+    yield f"{paint('thread ' + found['thread'], bold=True)}  {output.status(found['status'])}"
+    origin, due = found["origin"], found["next_try"]
+    facts = {
+        "handler": found["path"],
+        "folder": found["folder"],
+        "forked from": origin and f"{origin.thread!r} at {origin.op} {origin.label}".rstrip(),
+        "attempts": found["attempts"],
+        "next try": due and units.show_time(due.timestamp()),
+        "lane": found["lane"],
+        "after": ", ".join(found["after"]),
+        "pins": ", ".join(f"{name} at {op}" for name, op in found["pins"].items()),
+        **{name: found[name] for name in ("cause", "step", "worker", "fix")},
+    }
+    for name, value in facts.items():
+        for index, line in enumerate(str(value).split("\n") if value else ()):
+            yield f"  {'' if index else name:<12}{paint(line)}"
+    yield from output.block(found["traceback"]) if found["traceback"] else ()
+    for question in found["questions"]:
+        payload = rendering.compact(question.payload, 10 * chars)
+        yield f"  {'question':<12}{paint(question.id)}: {paint(payload)}"
+    if not (checkpoint := found["checkpoint"]):
+        return
+    title = f"checkpoint {checkpoint['op']} {checkpoint.get('id', '')}".rstrip()
+    yield ""
+    yield f"{paint(title, 'yellow')}  {units.show_time(checkpoint['time'].timestamp())}"
+    for key, view in found["state"].items():
+        first, *rest = map(paint, rendering.lines(view, chars, items))
+        yield f"  {paint(key, 'cyan')}:" + ("" if rest else f" {first}")
+        yield from (f"    {line}" for line in [first, *rest] if rest)
+    if "hidden" in found:
+        yield f"  … and {found['hidden']:,} more keys; --all shows them"
+
+
+@click.command()
+@common.thread_argument
+@click.argument("old", required=False)
+@click.argument("new", required=False)
+@common.at_option
+@click.option(
+    "--against", metavar="THREAD", help="Take OLD from that thread; by default its latest."
+)
+@common.json_option
+def diff(
+    thread: str,
+    old: str | None,
+    new: str | None,
+    at: str | None,
+    against: str | None,
+    as_json: bool,
+) -> None:
+    """Show what changed between two checkpoints, by path.
+
+    OLD and NEW are op counts, pins or ids. NEW is the latest by default, and OLD the one before.
+    """
+    if new is not None and at is not None:
+        raise UsageError("NEW and --at both name the newer checkpoint", hint="give one of them")
+    root = common.open_root()
+
+    def compare(theirs: Log, ours: Log) -> list[Change]:
+        after = checkpoints.find(ours, at if new is None else new)
+        default = old is None and against is None
+        before = checkpoints.previous(ours, after) if default else checkpoints.find(theirs, old)
+        return list(checkpoints.diff(Reader(theirs), before, Reader(ours), after))
+
+    def read(ours: Log) -> list[Change]:
+        if against is None:
+            return compare(ours, ours)
+        return common.with_thread(root, against, lambda theirs: compare(theirs, ours))
+
+    changes = common.with_thread(root, thread, read)
+    if as_json:
+        for change in changes:
+            output.say_json(change._asdict())
+    else:
+        output.page(
+            output.status(c.change, rendering.change_line(c, _SHOWN_CHARS)) for c in changes
+        )
+
+
+@click.command()
+@common.thread_argument
+@click.argument("key")
+@common.at_option
+@click.option("--raw", is_flag=True, help="Print the stored bytes, whatever their type.")
+@common.json_option
+def cat(thread: str, key: str, at: str | None, raw: bool, as_json: bool) -> None:
+    """Print one value: a file or text as it is, anything else as JSON."""
+    root, started = common.open_root(), list[bool]()
+
+    def write(log: Log) -> None:
+        record, reader = checkpoints.find(log, at), Reader(log)
+        found = checkpoints.entries(log, record)
+        if key in found or raw:
+            stored = reader.locate(*checkpoints.select(log, found, [key])[key])
+            if raw or (stored.value.type in (*FILE_TYPES, "bytes") and not as_json):
+                if started:
+                    raise Conflict(
+                        f"thread {thread!r} was pruned while it was read", hint="try again"
+                    )
+                for part in reader.stream(stored):
+                    started.append(True)
+                    _write_bytes(part)
+                return
+        view = checkpoints.view(reader, record, [key])[key]
+        if isinstance(view, str) and not as_json:
+            _write_bytes(view.encode() + b"\n" * (not view.endswith("\n")))
+        else:
+            output.say_json(view) if as_json else output.say(to_json(view, indent=2))
+
+    common.with_thread(root, thread, write)
+
+
+def _write_bytes(data: bytes) -> None:
+    """Exact in a pipe or a file; on a terminal, with control codes spelled out."""
+    if sys.stdout.isatty():
+        data = printable(data.decode(errors="backslashreplace"), keep="\n\t").encode()
+    sys.stdout.buffer.write(data)

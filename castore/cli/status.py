@@ -1,0 +1,52 @@
+"""`status` and `metrics`."""
+
+from collections.abc import Iterator
+
+import click
+
+from castore import units
+from castore.cli import common, output
+from castore.cli.output import paint
+from castore.heartbeat.health import Health
+from castore.text import shorten
+
+
+@click.command()
+@common.json_option
+def status(as_json: bool) -> None:
+    """Show the store's health, and how to move each stuck thread on."""
+    health = common.open_store().health()
+    output.say_json(health) if as_json else output.page(_lines(health))
+    if health.damaged:
+        raise SystemExit(1)
+
+
+def _lines(health: Health) -> Iterator[str]:
+    counts = [output.status(name, f"{n:,} {name}") for name, n in health.counts.items() if n]
+    age_s = health.last_beat_age_s
+    never = "never; run `castore beat` or `castore daemon`"
+    yield f"store      {paint(health.root)}"
+    yield f"in flight  {', '.join(counts) or 'nothing'}"
+    yield f"history    {health.archived:,}"
+    yield f"last beat  {never if age_s is None else units.show_duration(age_s) + ' ago'}"
+    for each in health.stuck:
+        yield ""
+        cause = shorten(each.cause.partition("\n")[0], 200)
+        yield f"{paint(each.thread, bold=True)}  {output.status(each.status)}  {paint(cause)}"
+        yield f"    {paint(each.fix)}"
+
+
+@click.command()
+@common.json_option
+def metrics(as_json: bool) -> None:
+    """Print the store's health for Prometheus."""
+    from prometheus_client import generate_latest
+
+    from castore.heartbeat.metrics import registry
+
+    found = registry(common.open_root())
+    if not as_json:
+        output.say(generate_latest(found).decode().rstrip())
+        return
+    for sample in (sample for family in found.collect() for sample in family.samples):
+        output.say_json({"name": sample.name, "labels": sample.labels, "value": sample.value})

@@ -1,0 +1,1 @@
+"""The resume drill: kill the work at each boundary, resume it, and compare."""

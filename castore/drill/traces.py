@@ -1,0 +1,103 @@
+"""What a finished drill run did, in a form that two runs can be compared in."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from fnmatch import fnmatchcase
+from typing import Any
+
+from castore.drill.child import is_boundary
+from castore.storage import records as r
+from castore.storage.manifest import Log
+from castore.storage.reading import Reader
+from castore.threads import checkpoints, diffing, graphs, inert, rendering
+
+Trace = dict[str, dict[str, Any]]  # each step, in order, and what it was given and gave
+
+
+@dataclass(frozen=True)
+class Divergence:
+    """`boundary` is where the run was killed, or None if two uninterrupted runs differ."""
+
+    boundary: int | None
+    step: str
+    path: str
+    detail: str
+
+
+def boundaries(log: Log) -> list[str]:
+    """A name for each place where a drill can kill."""
+    return [_label(record) for record in log.records() if is_boundary(record)]
+
+
+def _label(record: r.Record) -> str:
+    if isinstance(record, r.Writes):
+        return f"the writes of {_node_name(record)}"
+    return f"{record.kind} {record.slot if isinstance(record, r.Call) else record.op}"
+
+
+def _node_name(record: r.Writes) -> str:
+    return record.task_path.rpartition(" ")[2] or "the input"
+
+
+def trace(log: Log) -> Trace:
+    reader, found = Reader(log), Trace()
+    is_graph = log.state.shape == "graph"
+    for record in log.records():
+        if isinstance(record, r.Node) and not record.ns:
+            found[_superstep(log, record, len(found))] = _without_ids(
+                checkpoints.view(reader, record)
+            )
+        elif isinstance(record, r.Step | r.Ask | r.Done) and not is_graph:
+            views = {key: inert.view(reader, reader.locate(record, key)) for key in record.values}
+            if isinstance(record, r.Step):
+                views = {"arguments": f"{record.args} ({record.digest[:8]})"} | views
+            found[record.slot if isinstance(record, r.Call) else "the handler"] = views
+    return found
+
+
+def _superstep(log: Log, node: r.Node, number: int) -> str:
+    writers = graphs.write_records(log, "", node.parent) if node.parent else []
+    names = sorted({_node_name(each) for each in writers if each.task_path}) or ["the input"]
+    return f"{', '.join(names)} (superstep {number})"
+
+
+def _without_ids(view: Any) -> Any:
+    """LangGraph gives each message a random id."""
+    if isinstance(view, list):
+        return [_without_ids(item) for item in view]
+    if not isinstance(view, dict):
+        return view
+    if rendering.is_message(view):
+        view = view | {"v": view["v"] | {"id": None}}
+    return {key: _without_ids(item) for key, item in view.items()}
+
+
+def first_difference(
+    expected: Trace, found: Trace, ignore: Sequence[str], boundary: int | None
+) -> Divergence | None:
+    for step in {**expected, **found}:
+        if step not in expected or step not in found:
+            if not _ignored(ignore, step, ""):
+                return Divergence(
+                    boundary, step, "", "did not run" if step in expected else "ran only this time"
+                )
+            continue
+        for change in diffing.changes(expected[step], found[step]):
+            if not _ignored(ignore, step, change.path):
+                detail = rendering.change_line(change, 200).removeprefix(f"~ {change.path}: ")
+                return Divergence(boundary, step, change.path, detail)
+    return None
+
+
+def _ignored(patterns: Sequence[str], step: str, path: str) -> bool:
+    """A pattern names a step, a path, a path's end or `STEP:PATH`, and covers what is below."""
+    name = step.rpartition("/")[2].partition("#")[0].partition("@")[0]
+    tails = [path, *(path[at + 1 :] for at, character in enumerate(path) if character == ".")]
+    names = [step, name, *tails, *(f"{each}:{tail}" for each in (step, name) for tail in tails)]
+    literal = [pattern.replace("[", "[[]") for pattern in patterns]
+    return any(
+        fnmatchcase(each, p + below)
+        for each in names
+        for p in literal
+        for below in ("", ".*", "[[]*")
+    )

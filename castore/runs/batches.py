@@ -1,0 +1,56 @@
+"""One override on many threads. A thread that refuses it does not stop the rest."""
+
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from fnmatch import fnmatchcase
+
+from castore.errors import Busy, Error, UsageError
+from castore.storage import access
+from castore.storage import records as r
+from castore.storage.manifest import Log
+from castore.storage.root import Root
+from castore.threads import listing
+from castore.threads.status import status_of
+
+
+@dataclass(frozen=True)
+class Override:
+    """How it went for one thread. `status` is the thread's afterwards."""
+
+    thread: str
+    status: str | None
+    dry_run: bool
+    error: str = ""
+    busy: bool = False
+
+
+def apply(
+    root: Root,
+    threads: Sequence[str] | None,
+    status: str | Iterable[str] | None,
+    match: str | None,
+    dry_run: bool,
+    action: Callable[[Log], object],
+) -> list[Override]:
+    if threads is None and status is None and match is None:
+        raise UsageError("no thread is chosen", hint="name some, or choose by status or by match")
+    wanted = listing.statuses(status)
+    if threads is None:  # finished threads take no override, so a pattern passes over them
+        unfinished = wanted if status is not None else wanted - set(r.FINISHED)
+        threads = list(listing.select(root, unfinished, match, lambda log: log.name))
+
+    def once(log: Log) -> r.Status | None:
+        if status_of(log) not in wanted:
+            return None
+        if not dry_run:
+            action(log)
+        return status_of(log)
+
+    results = []
+    for name in [threads] if isinstance(threads, str) else threads:
+        try:
+            if fnmatchcase(name, match or "*") and (now := access.existing(root, name, once)):
+                results.append(Override(name, now, dry_run))
+        except Error as error:
+            results.append(Override(name, None, dry_run, str(error), isinstance(error, Busy)))
+    return results

@@ -1,0 +1,17 @@
+"""Savers to run the suite on."""
+
+from castore.langgraph import CastoreSaver
+
+
+def castore(tmp_dir):
+    return CastoreSaver(tmp_dir)
+
+
+class _Lossy(CastoreSaver):
+    def _prepare_writes(self, *_):
+        return lambda: None
+
+
+def lossy(tmp_dir):
+    """Forgets pending writes. The suite has to fail on it, which shows that it can fail."""
+    return _Lossy(tmp_dir)
