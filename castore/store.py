@@ -171,8 +171,7 @@ class Store:
         from castore.heartbeat.app import App
         from castore.heartbeat.beating import Heartbeat
 
-        with self._root.explained():
-            self._root.reload()
+        self._root.reload()
         app = None if handlers is None else App(handlers)
         return Heartbeat(self._root, app, executor, on_stall).beat(waiting=True)
 
@@ -249,8 +248,7 @@ class Store:
         """Apply the given retention rules, or with none given, those in the config."""
         from castore.upkeep.pruning import Rules, prune
 
-        with self._root.explained():
-            self._root.reload()
+        self._root.reload()
         rules = Rules(
             None if keep_last is None else config.positive(keep_last, "keep_last"),
             None if expire_after is None else units.seconds(expire_after, "expire_after"),

@@ -5,6 +5,7 @@ import re
 from datetime import UTC, datetime, timedelta
 
 from castore.errors import UsageError
+from castore.text import nearest
 
 Duration = float | str | timedelta
 
@@ -37,9 +38,10 @@ def seconds(duration: object, what: str = "the duration") -> float:
     elif isinstance(duration, str) and len(duration) <= 100:
         found = _read_duration(duration.strip().lower())
     if not 0 <= found <= _LONGEST_S:
+        close = _respelled(duration) if isinstance(duration, str) else ""
         raise UsageError(
             f"{what} is {duration!r:.100}, which is not a duration from 0 to 1,000 years",
-            hint='write a number of seconds, or text such as "90s", "1h30m" or "7 days"',
+            hint=close + 'write a number of seconds, or text such as "90s", "1h30m" or "7 days"',
         )
     return float(found)
 
@@ -50,6 +52,12 @@ def _read_duration(text: str) -> float:
     if not re.fullmatch(f"(?:{_TERM})+", text):
         return math.nan
     return sum(float(n) * _SECONDS.get(unit, math.nan) for n, unit in re.findall(_TERM, text))
+
+
+def _respelled(text: str) -> str:
+    fixed = re.sub("[a-z]+", lambda m: nearest(m[0], _SECONDS, 0.75) or m[0], text[:101].lower())
+    usable = len(text) <= 100 and _read_duration(fixed.strip()) <= _LONGEST_S
+    return f"did you mean {fixed!r}? Else " if usable else ""
 
 
 def size_bytes(size: object, what: str) -> int:

@@ -71,8 +71,7 @@ class Daemon:
     def _turn(self) -> None:
         problems = []
         try:
-            with self._root.explained():
-                self._root.reload()
+            self._root.reload()
         except Error as error:
             problems.append(f"{error}\nthe last good policies stay in force")
         try:

@@ -12,7 +12,7 @@ def chunks(segments: Iterable[Buffer]) -> Iterator[bytes]:
     """The segments' bytes, cut anew. Each chunk is a copy, which its owner can no longer change."""
     from pyfastcdc import FastCDC
 
-    cutter = FastCDC(2**19, min_size=CHUNK_MIN_BYTES, max_size=CHUNK_MAX_BYTES)
+    cutter = FastCDC(CHUNK_MIN_BYTES, min_size=CHUNK_MIN_BYTES, max_size=CHUNK_MAX_BYTES)
 
     def first_cut(data: Buffer) -> int:
         return next(iter(cutter.cut_buf(data))).length

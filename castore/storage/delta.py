@@ -7,7 +7,9 @@ Piece = tuple[int, int, int]  # source (0 for the new value itself), start, leng
 _NEEDLE_BYTES = 48
 _TRUSTED_BYTES = 512  # a shorter match may be boilerplate, found far from where the text goes on
 _MATCHES_MAX = 256
-_SEARCH_MIN_BYTES = 8 * 2**20
+_NEAR_BYTES = 8 * 1024
+_FAR_STRIDE = 512
+_SEARCH_MIN_BYTES = 32 * 2**20
 
 
 def diff(new: bytes, sources: Sequence[bytes]) -> list[Piece]:
@@ -40,7 +42,7 @@ class _Matcher:
         pieces: list[Piece] = []
         done, probe, stride = start, start, 8
         while probe + _NEEDLE_BYTES <= stop and self._worth_going_on():
-            found = self._find(self._new[probe : probe + _NEEDLE_BYTES])
+            found = self._find(self._new[probe : probe + _NEEDLE_BYTES], far=stride >= _FAR_STRIDE)
             if found < 0:
                 probe, stride = probe + stride, stride * 2
                 continue
@@ -70,10 +72,10 @@ class _Matcher:
         pieces = [(0, start, stop - start - shared), (self._number, size - shared, shared)]
         return [piece for piece in pieces if piece[2]]
 
-    def _find(self, needle: bytes) -> int:
-        found = self._old.find(needle, self._cursor)
-        if found >= 0:
-            self._search_left -= found - self._cursor
+    def _find(self, needle: bytes, far: bool) -> int:
+        """Small edits leave the rest just ahead, so look everywhere only after several misses."""
+        found = self._old.find(needle, self._cursor, None if far else self._cursor + _NEAR_BYTES)
+        if found >= 0 or not far:
             return found
         self._search_left -= len(self._old)
         return self._old.find(needle, 0, self._cursor + len(needle))

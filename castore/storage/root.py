@@ -22,7 +22,14 @@ _VALUE_CACHE_BYTES = 32 * 2**20
 class Root:
     """What all work on one store shares: its folder, its policies and this process's caches."""
 
-    def __init__(self, path: str, *, create: bool, shared: bool = False) -> None:
+    def __init__(
+        self,
+        path: str,
+        *,
+        create: bool,
+        shared: bool = False,
+        policies: config.Config | None = None,
+    ) -> None:
         self.path = os.path.abspath(path)
         self.bonds = os.path.join(self.path, layout.BONDS)
         self.mount = mounts.mount_of(self.bonds)
@@ -34,16 +41,22 @@ class Root:
         with self.explained():
             if not self.dir.is_file(layout.CONFIG):
                 self._make_or_refuse(create)
-            self.reload()
+            self.config = policies or self._read_config()
+            self.dir.shared = self.config.shared
         for risk in self.mount.risks:
             warnings.warn(risk, RuntimeWarning, stacklevel=3)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _reopen, (self.path,)
+        """A worker goes by its daemon's policies, so that a typo in the config stops neither."""
+        return _reopen, (self.path, self.config)
+
+    def _read_config(self) -> config.Config:
+        with self.explained():
+            data = self.dir.read(layout.CONFIG, config.CONFIG_MAX_BYTES)
+        return config.parse(data, os.path.join(self.bonds, layout.CONFIG))
 
     def reload(self) -> None:
-        data = self.dir.read(layout.CONFIG, config.CONFIG_MAX_BYTES)
-        self.config = config.parse(data, os.path.join(self.bonds, layout.CONFIG))
+        self.config = self._read_config()
         self.dir.shared = self.config.shared
 
     def _make_or_refuse(self, create: bool) -> None:
@@ -172,8 +185,8 @@ class Root:
 
 
 @functools.lru_cache(maxsize=8)
-def _reopen(path: str) -> Root:
-    return Root(path, create=False)
+def _reopen(path: str, policies: config.Config) -> Root:
+    return Root(path, create=False, policies=policies)
 
 
 def is_store(path: str) -> bool:

@@ -18,7 +18,7 @@ from castore.text import is_utf8
 from castore.threads import arrays, registry, scalars
 from castore.threads.resources import Resource, Secret
 
-DEPTH_MAX = 200
+DEPTH_MAX = 100
 ITEMS_MAX = 200_000_000
 DEFAULT_FACTORIES = {factory.__name__: factory for factory in (list, dict, set, int, float, str)}
 

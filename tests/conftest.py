@@ -1,0 +1,101 @@
+import itertools
+import subprocess
+import sys
+import textwrap
+import time
+from pathlib import Path
+
+import pytest
+from click.testing import CliRunner
+from hypothesis import settings
+
+import castore
+from castore.cli.group import cli as root_command
+from castore.system import clock as real_clock
+
+settings.register_profile(
+    "seeded", derandomize=True, deadline=None, database=None, max_examples=150
+)
+settings.load_profile("seeded")
+
+REPO = Path(__file__).parents[1]
+_modules = itertools.count()
+
+
+@pytest.fixture(autouse=True)
+def _own_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.delenv("CASTORE_DIR", raising=False)
+    monkeypatch.setenv("PYTHONPATH", str(REPO))
+    monkeypatch.setattr(sys, "path", list(sys.path))
+
+
+@pytest.fixture
+def store(tmp_path):
+    return castore.Store(tmp_path / "store")
+
+
+class FakeClock:
+    def __init__(self):
+        self.time = round(time.time(), 3)
+        self.slept = []
+
+    def advance(self, seconds):
+        self.time += seconds
+
+    def sleep(self, seconds):
+        self.slept.append(seconds)
+        self.advance(seconds)
+
+
+@pytest.fixture
+def clock(monkeypatch):
+    fake = FakeClock()
+    monkeypatch.setattr(real_clock, "now", lambda: fake.time)
+    monkeypatch.setattr(real_clock, "sleep", fake.sleep)
+    return fake
+
+
+@pytest.fixture
+def cli(tmp_path):
+    """Run a command on the test's store, in this process, and check its exit status."""
+
+    def run(*args, code=0, root=tmp_path / "store"):
+        words = [*(["-C", root] if root else []), *args]
+        result = CliRunner().invoke(root_command, list(map(str, words)), catch_exceptions=False)
+        assert result.exit_code == code, result.output
+        return result
+
+    return run
+
+
+@pytest.fixture
+def app(tmp_path):
+    """Write a module into the test's folder, and return its name."""
+    written = []
+
+    def write(source, name=None):
+        name = name or f"app{next(_modules)}"
+        prelude = "import os, signal, sys, time\nimport castore\nfrom tests.helpers import *\n"
+        (tmp_path / f"{name}.py").write_text(prelude + textwrap.dedent(source))
+        written.append(name)
+        return name
+
+    yield write
+    for name in written:
+        sys.modules.pop(name, None)
+
+
+@pytest.fixture
+def spawn():
+    """Start `python ARGS`. Whatever is still running at the end is killed."""
+    children = []
+
+    def start(*args, **options):
+        children.append(subprocess.Popen([sys.executable, *map(str, args)], text=True, **options))
+        return children[-1]
+
+    yield start
+    for child in children:
+        child.kill()
+        child.wait()

@@ -1,0 +1,146 @@
+"""Small tools for tests, and for the programs that tests run."""
+
+import contextlib
+import json
+import os
+import shutil
+import signal
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import castore
+
+
+def note(line, name="notes"):
+    """Leave evidence outside the store that something really ran."""
+    with open(name, "a") as file:
+        file.write(f"{line}\n")
+
+
+def notes(name="notes"):
+    return Path(name).read_text().splitlines() if os.path.exists(name) else []
+
+
+def die():
+    os.kill(os.getpid(), signal.SIGKILL)
+
+
+def first_time(what):
+    if os.path.exists(f"seen-{what}"):
+        return False
+    Path(f"seen-{what}").touch()
+    return True
+
+
+def wait_for(condition, seconds=60):
+    deadline = time.monotonic() + seconds
+    while not (found := condition()):
+        assert time.monotonic() < deadline, "it never happened"
+        time.sleep(0.01)
+    return found
+
+
+def python(*args, code=0, **options):
+    done = subprocess.run(
+        [sys.executable, *map(str, args)], capture_output=True, text=True, **options
+    )
+    assert code is None or done.returncode == code, done.stdout + done.stderr
+    return done
+
+
+def command(*args, code=0, **options):
+    """The real `castore` command, on ./store."""
+    return python("-m", "castore", "-C", "store", *args, code=code, **options)
+
+
+def rows(result):
+    return [json.loads(line) for line in result.stdout.splitlines()]
+
+
+def bonds(store):
+    return Path(store.root, "bonds")
+
+
+def folder(store, name):
+    return Path(store.root, store.thread(name).info().folder)
+
+
+def manifest(store, name):
+    (path,) = folder(store, name).glob("manifest*.jsonl")
+    return path
+
+
+def records(store, name, kind=None):
+    found = map(json.loads, manifest(store, name).read_bytes().splitlines())
+    return [record for record in found if kind in (None, record["kind"])]
+
+
+def reopen(store):
+    """The store as a new process would see it."""
+    return castore.Store(store.root, create=False)
+
+
+def configure(store, text):
+    (bonds(store) / "config.toml").write_text(f"format = 1\n{text}\n")
+    return reopen(store)
+
+
+def disk_bytes(path):
+    """Each file counted once, however many names it has."""
+    files = (each.lstat() for each in Path(path).rglob("*") if not each.is_dir())
+    return sum({found.st_ino: found.st_size for found in files}.values())
+
+
+def damage(store):
+    return [each for each in reopen(store).verify() if each.level == "damage"]
+
+
+def flip(path, at, bit=1):
+    with open(path, "r+b") as file:
+        file.seek(at)
+        byte = file.read(1)[0]
+        file.seek(at)
+        file.write(bytes([byte ^ bit]))
+
+
+def prose(size, start=0):
+    from pydoc_data.topics import topics
+
+    text = "".join(dict.fromkeys(topics.values()))
+    return (text * (2 + size // len(text)))[start % len(text) :][:size]
+
+
+def holds(path, marker):
+    """Whether any name or file has the marker: as it is, in a zstd frame, or inline in a record."""
+    import base64
+    import re
+
+    import zstandard
+
+    def forms(data):
+        yield data
+        with contextlib.suppress(zstandard.ZstdError):
+            yield zstandard.decompress(data)
+        for inline in re.findall(rb'"(?:raw|zstd)":"([^"]*)"', data):
+            yield from forms(base64.b64decode(inline))
+
+    return any(
+        marker in each.name
+        or (each.is_file() and any(marker.encode() in form for form in forms(each.read_bytes())))
+        for each in Path(path).rglob("*")
+    )
+
+
+def needs(*programs):
+    import pytest
+
+    missing = [name for name in programs if not shutil.which(name)]
+    return pytest.mark.skipif(bool(missing), reason=f"needs {', '.join(missing)}")
+
+
+def needs_root():
+    import pytest
+
+    return pytest.mark.skipif(os.geteuid() != 0, reason="needs root")

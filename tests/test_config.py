@@ -1,0 +1,87 @@
+"""The config and durations, as people type and save them."""
+
+import re
+
+import pytest
+
+import castore
+from castore import units
+from castore.storage import config
+from castore.system import mounts
+
+TEXT = 'format = 1\n[heartbeat]\nstall_after = "1h30m"  # caf\xe9\n'
+
+
+@pytest.mark.parametrize(
+    ("text", "seconds"),
+    [
+        ("90s", 90),
+        ("1h30m", 5400),
+        ("7 days", 604800),
+        (" 1 Hour, 30 min ", 5400),
+        ("1.5h", 5400),
+        ("250ms", 0.25),
+        ("2 weeks and 1 d", 1296000),
+        ("1\xa0h", 3600),
+        (5, 5),
+        ("5", 5),
+    ],
+)
+def test_durations(text, seconds):
+    assert units.seconds(text) == seconds
+
+
+@pytest.mark.parametrize(
+    "text",
+    ["", "soon", "1h30", "-5s", "1,5h", "3 months", True, None, float("nan"), 1e99, "1s" * 10**6],
+)
+def test_what_is_no_duration(text):
+    with pytest.raises(castore.UsageError, match="1h30m"):
+        units.seconds(text)
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "cp1252"])
+@pytest.mark.parametrize("ending", ["\n", "\r\n", "\r"])
+def test_marks_and_line_endings_change_nothing(encoding, ending):
+    assert config.parse(TEXT.replace("\n", ending).encode(encoding), "c").stall_after == 5400
+
+
+def test_the_template_shows_the_real_defaults():
+    text = config.TEMPLATE.format(format=1, shared="false")
+    assert config.parse(text.encode(), "c") == config.Config()
+    uncommented = config.parse(re.sub(r"(?m)^# (\w+ = )", r"\1", text).encode(), "c")
+    assert uncommented == config.Config(
+        keep_last=100, expire_after=90 * 86400, history_age=30 * 86400
+    )
+
+
+@pytest.mark.parametrize(
+    ("text", "says"),
+    [
+        (
+            "[heartbeat]\nstal_after = 5",
+            r"'heartbeat.stal_after'.*\n.*`stall_after` under \[heartbeat\]",
+        ),
+        ("keep_last = 5", r"`keep_last` under \[retention\]"),
+        ("[retension]\nkeep_last = 5", r"under \[retention\]"),
+        (
+            '[heartbeat]\ninterval = "5 mints"',
+            "heartbeat.interval is '5 mints'.*\n.*'5 min(ute)?s'",
+        ),
+        ("[retry]\nattempts = 0", "retry.attempts is 0"),
+        ("[retention]\nexpire_after = 30", '"30 days"'),
+        ("[heartbeat]\nstall_after = 1h", "line 3.*stall_after = 1h"),
+        ("[fork]\nrequire_label = 'maybe'", "true or false"),
+    ],
+)
+def test_errors_name_the_key_and_the_nearest_right_one(text, says):
+    with pytest.raises(castore.ConfigError, match=says):
+        config.parse(f"format = 1\n{text}".encode(), "c")
+
+
+def test_mount_options_that_void_the_guarantees():
+    table = "/dev/vda / ext4 rw 0 0\ns:/ /my\\040nfs nfs rw,soft,local_lock=all 0 0\ns:/ /ok nfs4 rw,hard,local_lock=none 0 0\n"
+    assert len(mounts.find_mount(table, "/my nfs/store").risks) == 2
+    assert (good := mounts.find_mount(table, "/ok/store")).network
+    assert not good.risks
+    assert not mounts.find_mount(table, "/okay").network

@@ -1,0 +1,158 @@
+"""Real daemon processes."""
+
+import os
+import re
+import signal
+import urllib.request
+
+import pytest
+
+import castore
+from tests.helpers import configure, flip, folder, manifest, note, notes, records, wait_for
+
+APP = """
+    @castore.step
+    def part(name, n):
+        note(f"{name} {n}")
+        if n == 1 and name.startswith("slow"):
+            note(os.getpid(), "pids")
+            wait_for(lambda: notes("go"))
+        return n
+
+    job = castore.handler("job")(lambda name: [part(name, n) for n in range(3)])
+    quick = castore.handler("quick")(lambda name: note(name))
+    bad = castore.handler("bad")(lambda: 1 / 0)
+"""
+
+
+@pytest.fixture
+def daemon(spawn, app, store):
+    module = app(APP)
+
+    def start(*options, interval="1h"):
+        with open(log := f"daemon-{len(os.listdir())}.log", "w") as file:
+            words = ["-m", "castore", "-C", "store", "daemon", "--app", module, "--workers", 2]
+            child = spawn(*words, "--interval", interval, *options, stderr=file)
+        child.log = log
+        wait_for(lambda: "watching" in "".join(notes(log)))
+        return child
+
+    return start
+
+
+def finishes(thread):
+    wait_for(lambda: thread.status in ("done", "resolved"))
+
+
+def test_it_wakes_at_once_and_a_long_handler_holds_nothing_up(store, daemon):
+    daemon()
+    store.stage("job", "slow", thread="slow")
+    wait_for(lambda: notes("pids"))
+    finishes(store.stage("job", "other", thread="other"))
+    wait_for(lambda: "history" in str(folder(store, "other")))
+    assert store.thread("slow").status == "running"
+
+
+def test_a_killed_daemons_run_is_finished_by_another(store, daemon):
+    first = daemon()
+    thread = store.stage("job", "slow", thread="slow")
+    wait_for(lambda: notes("pids"))
+    daemon(interval="0.1s")
+    first.kill()
+    wait_for(lambda: len(notes("pids")) == 2)
+    note("", "go")
+    finishes(thread)
+    assert notes() == ["slow 0", "slow 1", "slow 1", "slow 2"]
+
+
+def test_two_daemons_on_500_entries_start_none_twice(store, daemon):
+    daemon(), daemon()
+    names = [f"t{n}" for n in range(500)]
+    for name in names:
+        store.stage("quick", name, thread=name)
+    wait_for(lambda: store.health().archived == 500, 200)
+    assert sorted(notes()) == sorted(names)
+    attempts = [records(store, name, "attempt") for name in names]
+    assert {len(each) for each in attempts} == {1}
+    assert len({each[0]["worker"] for each in attempts}) > 2  # so both daemons took part
+    assert not store.verify()
+
+
+def test_a_resolution_file_takes_effect_with_no_restart(store, daemon):
+    daemon()
+    thread = store.stage("bad", thread="t", retry=castore.Retry(attempts=2, delay=0.2))
+    wait_for(lambda: "stalled" in str(folder(store, "t")))
+    (folder(store, "t") / "resolution").write_text("fixed by hand\n")
+    finishes(thread)
+
+
+def test_sigterm_pauses_runs_at_their_next_step(store, daemon):
+    child = daemon()
+    thread = store.stage("job", "slow", thread="slow")
+    wait_for(lambda: notes("pids"))
+    os.kill(int(notes("pids")[0]), signal.SIGTERM)  # as systemd does, to every process
+    child.terminate()
+    wait_for(lambda: "stopping" in "".join(notes(child.log)))
+    note("", "go")
+    assert child.wait() == 0
+    assert (thread.status, thread.info().failures, notes()) == ("pending", 0, ["slow 0", "slow 1"])
+
+
+def test_a_step_that_outlasts_the_grace_is_killed(store, daemon):
+    child = daemon("--grace", "0.2s")
+    thread = store.stage("job", "slow", thread="slow")
+    wait_for(lambda: notes("pids"))
+    child.terminate()
+    assert (child.wait(), thread.status) == (0, "failed")
+
+
+def test_damage_and_a_bad_config_do_not_stop_it_and_it_prunes_and_serves_metrics(store, daemon):
+    store.thread("hurt").save({})
+    flip(manifest(store, "hurt"), 20)
+    for n in range(5):
+        store.thread("plain").save({"n": n})
+    configure(store, "[retention]\nkeep_last = 2")
+    child = daemon("--metrics-port", 0)
+    wait_for(lambda: len(store.thread("plain").history()) == 2)
+    with open("store/bonds/config.toml", "a") as file:
+        file.write("nonsense = 1\n")
+    finishes(store.stage("quick", "t", thread="t"))
+    said = "\n".join(notes(child.log))
+    assert said.count("unknown key") == 1
+    url = re.search(r"http://127\.0\.0\.1:\d+/metrics", said)[0]
+    with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(url) as response:
+        assert "castore_damaged_threads 1.0" in response.read().decode()
+
+
+def test_on_a_network_mount_it_polls(store):
+    import threading
+
+    from castore.heartbeat.watching import watching
+
+    store._root.dir.network, woken = True, threading.Event()
+    with watching(store._root, woken.set):
+        assert wait_for(lambda: store._root.ring() or woken.is_set())
+
+
+def test_a_dask_worker_killed_mid_step(store, daemon, spawn):
+    distributed = pytest.importorskip("distributed")
+    with distributed.LocalCluster(
+        n_workers=2,
+        threads_per_worker=1,
+        host="127.0.0.1",
+        dashboard_address="127.0.0.1:0",
+        local_directory="dask",
+    ) as cluster:
+        with cluster.get_client() as client:
+            pids = set(client.run(os.getpid).values())
+        child = daemon("--dask", cluster.scheduler_address, interval="0.2s")
+        thread = store.stage("job", "slow", thread="slow")
+        (pid,) = map(int, wait_for(lambda: notes("pids")))
+        assert pid in pids
+        os.kill(pid, signal.SIGKILL)
+        wait_for(lambda: len(notes("pids")) == 2)
+        note("", "go")
+        finishes(thread)
+        child.terminate()
+        assert child.wait() == 0
+    assert notes() == ["slow 0", "slow 1", "slow 1", "slow 2"]
