@@ -92,6 +92,10 @@ def _trace(store: str) -> Trace:
     return access.existing(Root(store, create=False), THREAD, traces.trace)
 
 
+def _boundaries(store: str) -> list[str]:
+    return access.existing(Root(store, create=False), THREAD, traces.boundaries)
+
+
 def run_drill(
     script: Script,
     ignore: Sequence[str],
@@ -101,19 +105,14 @@ def run_drill(
     with tempfile.TemporaryDirectory(prefix="castore-drill-") as folder:
         scratch = _Scratch(folder, script)
         first = scratch.uninterrupted()
-        names, expected = (
-            access.existing(Root(first, create=False), THREAD, traces.boundaries),
-            _trace(first),
-        )
-        report = DrillReport(len(names))
+        expected, report = _trace(first), DrillReport(len(_boundaries(first)))
         report.divergence = traces.first_difference(
             expected, _trace(scratch.uninterrupted()), ignore, None
         )
-        chosen = _spread(len(names), sample)
+        chosen = _spread(report.boundaries, sample)
         for boundary in chosen:
             if report.divergence:
                 break
-            report.killed_after = names[boundary - 1]
             _drill_at(scratch, boundary, expected, ignore, report)
             if progress:
                 progress(1, len(chosen))
@@ -135,6 +134,7 @@ def _drill_at(
     code, message = scratch.run(store := scratch.new(), boundary)
     killed = code == -signal.SIGKILL
     if killed:
+        report.killed_after = _boundaries(store)[-1]
         code, message = scratch.run(store)
     if code == child.HELD:
         report.held += 1

@@ -11,7 +11,8 @@ from castore.storage.manifest import Log
 from castore.storage.reading import Reader
 from castore.threads import checkpoints, diffing, graphs, inert, rendering
 
-Trace = dict[str, dict[str, Any]]  # each step, in order, and what it was given and gave
+# Each slot or superstep, in order: its name, and what it was given and gave.
+Trace = dict[str | int, tuple[str, dict[str, Any]]]
 
 
 @dataclass(frozen=True)
@@ -44,14 +45,14 @@ def trace(log: Log) -> Trace:
     is_graph = log.state.shape == "graph"
     for record in log.records():
         if isinstance(record, r.Node) and not record.ns:
-            found[_superstep(log, record, len(found))] = _without_ids(
-                checkpoints.view(reader, record)
-            )
+            state = _without_ids(checkpoints.view(reader, record))
+            found[len(found)] = (_superstep(log, record, len(found)), state)
         elif isinstance(record, r.Step | r.Ask | r.Done) and not is_graph:
             views = {key: inert.view(reader, reader.locate(record, key)) for key in record.values}
             if isinstance(record, r.Step):
                 views = {"arguments": f"{record.args} ({record.digest[:8]})"} | views
-            found[record.slot if isinstance(record, r.Call) else "the handler"] = views
+            name = record.slot if isinstance(record, r.Call) else "the handler"
+            found[name] = (name, views)
     return found
 
 
@@ -75,14 +76,16 @@ def _without_ids(view: Any) -> Any:
 def first_difference(
     expected: Trace, found: Trace, ignore: Sequence[str], boundary: int | None
 ) -> Divergence | None:
-    for step in {**expected, **found}:
-        if step not in expected or step not in found:
+    for key, (step, _) in (
+        expected | {k: v for k, v in found.items() if k not in expected}
+    ).items():
+        if key not in expected or key not in found:
             if not _ignored(ignore, step, ""):
                 return Divergence(
-                    boundary, step, "", "did not run" if step in expected else "ran only this time"
+                    boundary, step, "", "did not run" if key in expected else "ran only this time"
                 )
             continue
-        for change in diffing.changes(expected[step], found[step]):
+        for change in diffing.changes(expected[key][1], found[key][1]):
             if not _ignored(ignore, step, change.path):
                 detail = rendering.change_line(change, 200).removeprefix(f"~ {change.path}: ")
                 return Divergence(boundary, step, change.path, detail)

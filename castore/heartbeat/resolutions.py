@@ -20,7 +20,8 @@ _KEYS = ("value", "why", "by")
 
 def take(root: Root, log: Log) -> bool:
     """Record the file's decision and remove it. False if there was nothing to decide."""
-    found = log.folder.fresh_stat(layout.RESOLUTION)
+    is_file = log.folder.is_file(layout.RESOLUTION)
+    found = log.folder.fresh_stat(layout.RESOLUTION) if is_file else None
     if found is None:
         return False
     if not found.st_size and clock.now() - found.st_mtime < 0.1:

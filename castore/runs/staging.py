@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from castore.errors import Conflict, UsageError
+from castore.errors import Conflict, Unstorable, UsageError
 from castore.runs import policy
 from castore.runs.handlers import FALLBACK, Arguments, Handler
 from castore.runs.policy import Retry
@@ -65,7 +65,8 @@ class Order:
     def is_new_to(self, log: Log) -> bool:
         """Whether an existing thread lacks this work; raises if it holds other work."""
         state, handler = log.state, self.handler
-        if state.shape == "plain" or (state.shape == "graph" and not handler._takes_turns):
+        takes_turns = handler._takes_turns or (state.shape, state.path) == ("graph", handler.path)
+        if state.shape == "plain" or (state.shape == "graph" and not takes_turns):
             raise self._taken(f"is a {state.shape} thread")
         if not state.job:
             return True
@@ -74,9 +75,9 @@ class Order:
         try:
             if handler._same(self.arguments, recorded_arguments(self.root, log)):
                 return False
-        except UsageError:
-            pass  # the recorded arguments no longer fit the handler
-        if not handler._takes_turns:
+        except (UsageError, Unstorable):
+            pass  # the recorded arguments are not of a kind that this handler takes
+        if not takes_turns:
             raise self._taken("was started with other arguments")
         if state.status not in (*r.FINISHED, "open"):
             raise Conflict(

@@ -152,7 +152,6 @@ def discard(root: Root, place: Place) -> None:
     root.dir.rename(place.path, root.dir, layout.temp(place.impulse, "deleted"))
     root.dir.sync(place.parent)
     root.dir.unlink(layout.name_link(place.impulse))
-    root.dir.sync(layout.NAMES)
     with suppress(OSError):
         if place.area != layout.STALLED:
             root.dir.rmdir(place.parent)

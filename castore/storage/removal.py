@@ -85,7 +85,7 @@ def mark_unfinished(root: Root, impulse: str) -> None:
 
 def remove_blobs(root: Root, parent: fs.Dir, path: str) -> None:
     """Remove a folder of blobs, and the pool's entries that nothing else uses."""
-    for name in parent.names(path, fresh=True):
+    for name in parent.names(path, fresh=True) if parent.is_dir(path) else ():
         release(root, name, parent.stat(f"{path}/{name}"))
         parent.remove(f"{path}/{name}")
     parent.rmdir(path)
@@ -101,8 +101,10 @@ def release(root: Root, name: str, leaving: stat_result | None = None) -> bool:
 
 
 def remove_folder(root: Root, path: str) -> None:
-    for entry in filter(layout.is_blobs, root.dir.names(path, fresh=True)):
-        remove_blobs(root, root.dir, f"{path}/{entry}")
+    """Remove a dead folder or file. A dead symlink may point at a live thread: never follow it."""
+    if root.dir.is_dir(path):
+        for entry in filter(layout.is_blobs, root.dir.names(path, fresh=True)):
+            remove_blobs(root, root.dir, f"{path}/{entry}")
     root.dir.remove(path)
 
 
@@ -126,6 +128,8 @@ def clear_leftovers(root: Root, impulse: str, *, deleted: bool = False) -> None:
     """
     for area in (layout.TEMP, *([layout.QUARANTINE] if deleted else [])):
         entries = [e for e in root.dir.names(area, fresh=True) if layout.owner_of(e) == impulse]
+        if any(entry.endswith(".deleted") for entry in entries):
+            root.dir.sync(layout.NAMES)  # a name that outlived these would look like a loss
         # Blobs go first, since their links count; the note that brings a beat back goes last.
         for entry in sorted(entries, key=lambda e: (e.endswith(".todo"), not _is_loose(e))):
             if deleted or not _is_loose(entry):

@@ -138,7 +138,7 @@ class Dir:
             self._handle.close()
 
     def open(self, path: str, flags: int = READ) -> File:
-        file = File(os.open(self._prefix + path, flags | os.O_NONBLOCK, 0o666, dir_fd=self._fd))
+        file = File(os.open(self._prefix + path, flags, 0o666, dir_fd=self._fd))
         if self.shared and flags & CREATE:
             with suppress(PermissionError):  # another member of the group made it
                 os.fchmod(file.fd, stat.S_IMODE(file.stat().st_mode) | 0o660)

@@ -1,0 +1,244 @@
+"""Workers, savers and an operator on one store, interleaved at every filesystem call by a seed.
+
+Each actor is a thread with its own Store, and only the one that holds the baton runs. Faults: a
+kill at any call, a broken claim, a flaky step, and a clock that jumps either way.
+
+    python -m tests.simulation 0 1000     # seeds 0 to 999
+"""
+
+import fcntl
+import os
+import random
+import sys
+import tempfile
+import threading
+import types
+from collections import Counter, defaultdict
+from contextlib import suppress
+from unittest import mock
+
+import castore
+from castore.system import clock, fs, host, mounts
+from tests.faulty import READS, WRITES, Killed, NoSyncOS
+
+
+class World(NoSyncOS):
+    """The seam, as a scheduler."""
+
+    def __init__(self, seed):
+        self.rng, self.time, self.kill_rate = random.Random(seed), 1.8e9, 0.002
+        self.errors, self.kills = [], 0
+        self._turns, self._local = {}, threading.local()
+        self.locks = types.SimpleNamespace(**vars(fcntl) | {"flock": self.flock})
+
+    def __getattribute__(self, name):
+        if name not in WRITES | READS:
+            return object.__getattribute__(self, name)
+        real = getattr(NoSyncOS(), name)
+
+        def call(*args, **options):
+            self.switch()
+            result = real(*args, **options)
+            return sorted(result) if name == "listdir" else result
+
+        return call
+
+    def flock(self, fd, how):
+        self.switch()
+        for _ in range(100_000):
+            try:
+                fcntl.flock(fd, how | fcntl.LOCK_NB)
+                return getattr(self._local, "locked", set()).add(fd)
+            except BlockingIOError:
+                if how & fcntl.LOCK_NB:
+                    raise
+                self.switch(always=True)
+        raise AssertionError("a deadlock")
+
+    def close(self, fd):
+        for _, locked in list(self._turns.values()):
+            locked.discard(fd)
+        os.close(fd)
+
+    def switch(self, always=False):
+        me = self._local
+        if not hasattr(me, "turn"):
+            return
+        if not me.dead and not always and self.rng.random() < self.kill_rate:
+            me.dead, self.kills = True, self.kills + 1
+            for fd in me.locked:
+                fcntl.flock(fd, fcntl.LOCK_UN)
+        if me.dead:
+            raise Killed
+        if always or self.rng.random() < 0.1:
+            self._pass_baton()
+            me.turn.acquire()
+
+    def _pass_baton(self):
+        if self._turns:
+            self._turns[self.rng.choice(sorted(self._turns))][0].release()
+
+    def run(self, actors, rounds):
+        def live(number, act):
+            me = self._local
+            me.turn, me.locked = self._turns[number]
+            me.turn.acquire()
+            store = None
+            for _ in range(rounds):
+                me.dead = False
+                try:
+                    store = store or castore.Store(self.root, create=False)
+                    act(store)
+                except BaseException as error:
+                    if not me.dead:
+                        self.errors.append(error)
+                store = None if me.dead else store
+            del self._turns[number]
+            self._pass_baton()
+
+        self._turns = {number: (threading.Semaphore(0), set()) for number in range(len(actors))}
+        threads = [
+            threading.Thread(target=live, args=each, daemon=True) for each in enumerate(actors)
+        ]
+        for thread in threads:
+            thread.start()
+        self._pass_baton()
+        for thread in threads:
+            thread.join()
+
+
+class Model:
+    """What has been acknowledged, and the actors that check the store against it."""
+
+    def __init__(self, world):
+        self.world, self.rng = world, world.rng
+        self.staged, self.overridden, self.deleted = [], set(), set()
+        self.recorded = defaultdict(set)
+        self.count, self.calm, self.stats = 0, False, Counter()
+        part = castore.step(name="part")(self._part)
+
+        @castore.handler("job", retry=castore.Retry(attempts=3, delay=1))
+        def job(name):
+            values = []
+            for n in range(3):
+                values.append(part(name, n))
+                self.recorded[name].add(n)
+                if n == 1 and not castore.ask("go", timeout=600, default=True):
+                    raise AssertionError("nobody answered no")
+            return values
+
+        self.job = job
+
+    def _require(self, holds, what):
+        if not holds:
+            self.world.errors.append(AssertionError(what))
+
+    def _part(self, name, n):
+        # A worker whose claim was broken may still be inside a step; only its commit is refused.
+        settled = name in self.overridden
+        self._require(settled or n not in self.recorded[name], f"{name} ran step {n} again")
+        lane = [each for each in self.staged if each.startswith("lane")]
+        for earlier in lane[: lane.index(name)] if name in lane else ():
+            self._require(
+                earlier in self.overridden or 2 in self.recorded[earlier],
+                f"{name} overtook {earlier}",
+            )
+        self.stats["steps"] += 1
+        self.world.switch()
+        if not self.calm and self.rng.random() < 0.15:
+            raise ConnectionError
+        return f"{name} {n}"
+
+    def worker(self, store):
+        self.world.time += self.rng.uniform(-20, 60)
+        problems = store.beat([self.job]).problems
+        self._require(not problems, problems)
+
+    def saver(self, store):
+        floor, thread = self.count, store.thread("count", keep_last=2)
+        n = (thread.load() or {"n": 0})["n"]
+        self._require(n >= floor, f"the count went back from {floor} to {n}")
+        with suppress(castore.Conflict):
+            self._require(
+                thread.save({"n": n + 1, "pad": self.rng.randbytes(17_000)}).op == n + 1,
+                "two saves from one head",
+            )
+            self.count = max(self.count, n + 1)
+
+    def producer(self, store):
+        self.stats["names"] += 1
+        name = f"{self.rng.choice(['lane', 'free'])}-{self.stats['names']}"
+        store.stage(self.job, name, thread=name, lane="one" if name.startswith("lane") else None)
+        self.staged.append(name)
+
+    def operator(self, store):
+        if not self.staged:
+            return self.world.switch(always=True)
+        thread = store.thread(name := self.rng.choice(self.staged))
+        action = self.rng.choice(
+            ["answer"] * 4 + ["retry", "retry", "break", "resolve", "cancel", "delete", "prune"]
+        )
+        self._require(name in self.deleted or thread.exists, f"a false 'no such thread' for {name}")
+        self.overridden |= {name} if action in ("break", "resolve", "cancel", "delete") else set()
+        self.deleted |= {name} if action == "delete" else set()
+        with suppress(castore.NotFound, castore.Conflict, castore.Busy):
+            {
+                "answer": lambda: thread.answer("go", True),
+                "break": lambda: thread.retry(break_claim=True),
+                "prune": lambda: store.prune(keep_last=1),
+            }.get(action, lambda: getattr(thread, action)())()
+        return None
+
+    def settle(self, store):
+        """Progress: once the faults stop, everything ends."""
+        self.calm = True
+        for _ in range(2 * len(store.threads()) + 3):
+            self.world.time += 4000
+            store.retry(status="stalled")
+            assert store.beat([self.job]).problems == []
+        assert os.listdir(f"{store.root}/bonds/checkpoints") == ["stalled"]
+        assert os.listdir(f"{store.root}/bonds/tmp") == []
+        assert not store.verify()
+        assert (store.thread("count").load() or {"n": 0})["n"] >= self.count
+        for name in set(self.staged) - self.overridden:
+            assert store.thread(name).result() == [f"{name} {n}" for n in range(3)]
+
+
+def simulate(seed, rounds=12):
+    world = World(seed)
+    mount = mounts.Mount("nfs4" if seed % 2 else "ext4")
+    with (
+        tempfile.TemporaryDirectory(
+            dir="/dev/shm" if os.path.isdir("/dev/shm") else None
+        ) as world.root,
+        mock.patch.multiple(fs, os=world, fcntl=world.locks),
+        mock.patch.object(clock, "now", lambda: round(world.time, 3)),
+        mock.patch.object(host, "token", lambda: world.rng.randbytes(8).hex()),
+        mock.patch.object(mounts, "mount_of", lambda _: mount),
+    ):
+        world.time = os.stat(world.root).st_mtime // 1
+        with open(f"{castore.Store(world.root).root}/bonds/config.toml", "w") as config:
+            config.write('format = 1\n[heartbeat]\nquiet_after = "20s"\n')
+        model = Model(world)
+        world.run(
+            [model.worker] * 3
+            + [model.saver] * 2
+            + [model.producer, model.operator, model.operator],
+            rounds,
+        )
+        if world.errors:
+            raise world.errors[0]
+        model.settle(castore.Store(world.root))
+        assert not world.errors
+    return model.stats + Counter(kills=world.kills, saves=model.count)
+
+
+if __name__ == "__main__":
+    total = Counter()
+    for seed in range(*map(int, sys.argv[1:])):
+        try:
+            total += simulate(seed)
+        except BaseException as error:
+            error.add_note(f"seed {seed}")
+            raise
+    print(dict(total))

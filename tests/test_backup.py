@@ -1,0 +1,184 @@
+"""`castore backup` and the rsync recipe."""
+
+import os
+import random
+import shutil
+import subprocess
+
+import pytest
+
+import castore
+from castore.system import fs
+from tests import faulty
+from tests.helpers import (
+    bonds,
+    damage,
+    disk_bytes,
+    flip,
+    folder,
+    manifest,
+    needs,
+    note,
+    notes,
+    reopen,
+    rows,
+    wait_for,
+)
+from tools.torture import workload
+
+RSYNC = "flock -s store/bonds/tidy.lock rsync -aH --delete store/ copy/"
+
+
+def big(n):
+    return {"v": random.Random(n).randbytes(50_000)}
+
+
+@pytest.mark.parametrize("method", ["backup", pytest.param("rsync", marks=needs("rsync", "flock"))])
+@pytest.mark.parametrize("count", [4, pytest.param(50, marks=pytest.mark.slow)])
+def test_live_backups_hold_all_that_was_acknowledged_before_them(
+    method, count, spawn, monkeypatch, cli
+):
+    monkeypatch.setenv("TORTURE_LOG", "log")
+    workload.make_store("store")
+    code = (
+        "import sys; from tools.torture.workload import Worker; Worker('store', sys.argv[1]).run()"
+    )
+    writers, acks = [spawn("-c", code, seed) for seed in range(2)], workload.Acks()
+    for writer in writers:
+        os.setpriority(os.PRIO_PROCESS, writer.pid, 10)  # or the store outgrows the checking
+    for _ in range(count):
+        commits = acks.commits
+        wait_for(lambda: acks.update().commits > commits + 20)  # noqa: B023
+        if method == "backup":
+            cli("backup", "copy")
+        else:
+            # 24 says that a file vanished, as temporary ones do.
+            assert subprocess.run(RSYNC, shell=True, capture_output=True).returncode in (0, 24)
+        for writer in writers:
+            writer.send_signal(19)
+        shutil.rmtree("restored", ignore_errors=True)
+        subprocess.run(["cp", "-a", "copy", "restored"], check=True)
+        if method == "rsync":
+            cli("verify", "--repair", root="restored")
+        workload.check("restored", acks, deletions=False)
+        for writer in writers:
+            assert writer.poll() is None
+            writer.send_signal(18)
+
+
+@needs("rsync")
+def test_repeated_rsync_without_delete_never_makes_finished_work_run_again(store):
+    @castore.handler("job", retry=castore.Retry(attempts=1))
+    def job(name):
+        note(name)
+        if name == "flaky" and notes().count(name) == 1:
+            raise ConnectionError
+
+    for change in (
+        lambda: [store.stage(job, name, thread=name) for name in ("fine", "flaky", "again")],
+        lambda: store.beat([job]),
+        lambda: [
+            store.thread("flaky").retry(),
+            store.thread("again").delete(),
+            store.stage(job, "new", thread="again"),
+        ],
+        lambda: store.beat([job]),
+    ):
+        change()
+        subprocess.run("rsync -aH store/ copy/", shell=True, check=True)
+    ran, copy = notes(), castore.Store("copy")
+    assert copy.beat([job]).started == []
+    assert {each.problem for each in copy.verify(repair=True)} >= {"twin"}
+    assert (copy.beat([job]).problems, notes(), damage(copy)) == ([], ran, [])
+    assert [thread.status for thread in copy.threads()] == ["done"] * 3
+
+
+def test_it_is_incremental_and_follows_moves_prunes_and_deletes(store, cli, clock):
+    for name in "abc":
+        store.thread(name).save(big(0))
+    store.stage("job", thread="job")
+    assert rows(cli("backup", "copy", "--json"))[0]["copied_bytes"] < 55_000
+    assert store.backup("copy").copied_bytes == 0
+    store.thread("a", keep_last=1).save(big(1))
+    for name in ("b", "c", "job"):
+        store.thread(name).delete()
+    store.thread("b").save({"new": True})
+    clock.advance(7200)
+    store.beat()
+    assert store.backup("copy").kept == 2
+    copy = castore.Store("copy")
+    assert copy.thread("job").status == "held"
+    assert copy.thread("a").info() == store.thread("a").info()
+    assert store.backup("copy", delete=True).deleted == 2
+    assert [thread.load() for thread in reopen(copy).threads()] == [big(1), {"new": True}]
+    assert (disk_bytes("copy") < 60_000, copy.verify()) == (True, [])
+
+
+def test_damage_and_loss_in_the_store_do_not_reach_the_backup(store, cli):
+    for name in "abc":
+        store.thread(name).save(big(0))
+        store.thread(name).save({"n": 2})
+    store.backup("copy")
+    store.thread("a").save(big(1))
+    flip(max((folder(store, "a") / "blobs").iterdir(), key=lambda p: -p.stat().st_nlink), 999)
+    (path := manifest(store, "b")).write_bytes(b"".join(path.read_bytes().splitlines(True)[:-1]))
+    store.thread("c").save({"n": 3})
+    assert cli("backup", "copy", code=1).stderr.count("error: ") == 2
+    assert [thread.load() for thread in castore.Store("copy").threads()] == [
+        {"n": 2},
+        {"n": 2},
+        {"n": 3},
+    ]
+
+
+def test_only_a_backup_of_this_store_is_written_to(store, cli):
+    castore.Store("other").thread("theirs").save({})
+    for target in ("other", store.root, bonds(store) / "tmp"):
+        cli("backup", target, "--delete", code=2)
+    assert castore.Store("other").thread("theirs").exists
+
+
+def test_writers_and_beats_do_not_wait_for_a_backup(store, clock):
+    store.run(len, "", thread="run")
+    with reopen(store)._root.tidy_lock(shared=True):
+        for n in range(4):
+            store.thread("t", keep_last=1).save(big(n))
+        assert (store.beat().archived, len(store.thread("t").history())) == (0, 4)
+    assert store.beat().archived == 1
+
+
+def test_a_backup_that_is_cut_off_at_any_call_leaves_a_store_and_can_be_run_again(
+    tmp_path, monkeypatch
+):
+    os.mkdir("disk")
+    monkeypatch.setattr(fs, "os", disk := faulty.FaultyOS("disk"))
+    store, images = castore.Store("disk/store"), set()
+    for name in ("grown", "pruned", "reborn"):
+        store.thread(name).save(big(0))
+    store.backup("disk/copy")
+    store.thread("reborn").delete()
+    for name in ("grown", "pruned", "reborn", "new"):
+        store.thread(name, keep_last=1 if name == "pruned" else None).save(big(1))
+    with open("disk/store/bonds/config.toml", "a") as config:
+        config.write("require_label = true\n")
+
+    def cut(call, args):
+        if call in faulty.WRITES:
+            images.update(
+                [disk.image(tear=args if call == "pwrite" else None), disk.image(disk.unsynced())]
+            )
+
+    disk.before = cut
+    store.backup("disk/copy")
+    last = disk.image()
+    monkeypatch.setattr(fs, "os", faulty.NoSyncOS())
+    for image in [last, *images]:
+        faulty.write_image(image, "image")
+        copy = castore.Store("image/copy", create=False)
+        assert damage(copy) == []
+        if image is not last:
+            assert all(copy.thread(name).load() in (big(0), big(1)) for name in ("grown", "pruned"))
+            assert store.backup("image/copy").problems == []
+        assert [thread.load() for thread in reopen(copy).threads()] == [big(1)] * 4
+        assert reopen(copy)._root.config.require_label
+        shutil.rmtree("image")

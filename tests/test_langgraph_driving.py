@@ -1,0 +1,147 @@
+"""Graphs as handlers."""
+
+import asyncio
+
+import pytest
+from langgraph.graph import START, MessagesState, StateGraph
+from langgraph.types import interrupt
+
+import castore
+import castore.langgraph
+from castore.langgraph import CastoreSaver
+from tests.helpers import command, note, notes, reopen
+from tests.test_langgraph import State, build, chat, logs
+
+
+def test_turns(store):
+    job = castore.langgraph.handler("chat", chat(CastoreSaver(store)))
+
+    def say(text, **more):
+        return len(
+            store.run(job, text and {"messages": [("user", text)]}, thread="t", **more)["messages"]
+        )
+
+    assert [say("a"), say("a"), say(None), say("b"), say("b", turn=2), say("b", turn=2)] == [
+        2,
+        2,
+        2,
+        4,
+        6,
+        6,
+    ]
+    store.beat()
+    store.stage("chat", {"messages": [["user", "by path"]]}, thread="t")
+    with pytest.raises(castore.Conflict, match="can't take new input"):
+        say("too soon")
+    assert store.beat([job]).outcomes == {"done": 1}
+    assert say(None) == 8
+
+
+@pytest.mark.parametrize("mode", ["ask", "inner"])
+@pytest.mark.parametrize("asynchronous", [False, True])
+def test_answer_resumes_an_interrupt(store, cli, mode, asynchronous):
+    job = castore.langgraph.handler("job", build(None), asynchronous=asynchronous)
+    with pytest.raises(castore.Waiting) as raised:
+        asyncio.run(store.arun(job, {"mode": mode}, thread="t"))
+    assert [question.payload for question in raised.value.questions] == [
+        {"ask": "ok?", "inner": "inner?"}[mode]
+    ]
+    cli("answer", "t", "--value", '"yes"')
+    assert reopen(store).beat([job]).outcomes == {"done": 1}
+    state = store.run(job, None, thread="t")
+    assert "yes" in (state["log"] if mode == "ask" else [state["mode"]])
+
+
+def test_a_failed_node_is_retried_alone_and_an_answer_is_not_sent_twice(store):
+    async def node(state):
+        first = interrupt("first")
+        note("past the first")
+        if len(notes()) == 1:
+            raise ConnectionError
+        return {"log": [first, interrupt("second")]}
+
+    inner = StateGraph(State).add_node(node).add_edge(START, "node").compile()
+    builder = StateGraph(State).add_node("sub", inner).add_edge(START, "sub")
+    job = castore.langgraph.handler("job", builder.compile(), retry=castore.Retry(delay=0))
+    thread = store.stage(job, {"mode": ""}, thread="t")
+    store.beat([job])
+    thread.answer("interrupt", "one")
+    assert [store.beat([job]).outcomes for _ in range(2)] == [{"failed": 1}, {"waiting": 1}]
+    assert [question.payload for question in thread.questions] == ["second"]
+    thread.answer("interrupt", "two")
+    assert store.run(job, None, thread="t")["log"] == ["one", "two"]
+
+
+@pytest.mark.parametrize("where", [{"interrupt_before": ["b"]}, {"interrupt_after": ["a"]}])
+@pytest.mark.parametrize("crash", [False, True])
+def test_a_static_breakpoint_waits_even_after_a_crash_right_there(store, where, crash, monkeypatch):
+    builder = (
+        StateGraph(State).add_sequence([("a", logs("a")), ("b", logs("b"))]).add_edge(START, "a")
+    )
+    job = castore.langgraph.handler("job", builder.compile(**where))
+    if crash:
+        with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
+            patch.setattr("castore.runs.gates.settled", lambda *_: 1 / 0)
+            store.run(job, {"mode": ""}, thread="t")
+    with pytest.raises(castore.Waiting, match="continue"):
+        store.run(job, {"mode": ""}, thread="t")
+    store.thread("t").answer("continue", True)
+    assert store.run(job, None, thread="t")["log"] == ["a 0", "b 1"]
+
+
+def test_a_run_that_dies_before_its_first_checkpoint_keeps_its_input(store, app):
+    module = app("""
+        from tests.test_langgraph import CastoreSaver, chat
+        put = CastoreSaver.put
+        if first_time("crash"):
+            CastoreSaver.put = lambda *_: die()
+        job = castore.langgraph.handler("chat", chat(None))
+    """)
+    command("run", f"{module}:job", '{"messages": [["user", "kept"]]}', "-t", "t", code=-9)
+    assert store.beat([module]).outcomes == {"done": 1}
+    assert [
+        m.type
+        for m in chat(CastoreSaver(store))
+        .get_state({"configurable": {"thread_id": "t"}})
+        .values["messages"]
+    ] == ["human", "ai"]
+
+
+def test_a_second_run_on_one_thread_is_refused_and_an_ousted_one_cannot_write(store):
+    def node(state):
+        with pytest.raises(castore.Busy):
+            reopen(store).run(job, None, thread="t")
+        reopen(store).thread("t").retry(break_claim=True)
+        return {"messages": [("ai", "late")]}
+
+    graph = (
+        StateGraph(MessagesState)
+        .add_node(node)
+        .add_edge(START, "node")
+        .compile(CastoreSaver(store))
+    )
+    job = castore.langgraph.handler("job", graph)
+    with pytest.raises(castore.Conflict, match="broken"):
+        store.run(job, {"messages": [("user", "hi")]}, thread="t")
+    assert len(graph.get_state({"configurable": {"thread_id": "t"}}).values["messages"]) == 1
+
+
+def test_a_deploy_that_drops_the_next_node_stalls_with_its_name(store):
+    def version(name):
+        builder = StateGraph(State).add_node(name, lambda _: {"log": [interrupt("?")]})
+        return castore.langgraph.handler("job", builder.add_edge(START, name).compile())
+
+    store.stage(version("old"), {"mode": ""}, thread="t")
+    store.beat([version("old")])
+    store.thread("t").answer(None, 1)
+    assert store.beat([version("new")]).outcomes == {"stalled": 1}
+    assert "'old'" in store.thread("t").info().cause
+
+
+def test_a_forked_graph_run_is_held(store):
+    job = castore.langgraph.handler("job", build(None))
+    with pytest.raises(castore.Waiting):
+        store.run(job, {"mode": "ask"}, thread="t")
+    fork = store.thread("t").fork("u", edits={"mode": ""})
+    assert (store.beat([job]).started, fork.status) == ([], "held")
+    assert store.run(job, None, thread="u")["log"] == ["a 0", "z 1"]

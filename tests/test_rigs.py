@@ -1,0 +1,73 @@
+"""Real NFS and real power cuts. NFS_COMMITS, NFS_KILLS and POWER_CUTS make the runs longer."""
+
+import os
+import platform
+import subprocess
+import sys
+
+import pytest
+
+from tests.conftest import REPO
+from tests.helpers import needs, needs_root
+
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.timeout(7200),
+    needs_root(),
+    needs("apt-get", "mkfs.ext4"),
+]
+
+
+def rig(name, *args, probe, **env):
+    """Skip if the rig can't even run `true` here."""
+
+    def run(*words):
+        command = [REPO / "tools/rigs" / name, *map(str, words)]
+        return subprocess.run(
+            command, cwd=REPO, env=os.environ | env, capture_output=True, text=True
+        )
+
+    if (tried := run(*probe)).returncode:
+        pytest.skip(f"{name} does not run on this machine: {tried.stderr.strip()[-300:]}")
+    done = run(*args)
+    assert done.returncode == 0, done.stdout + done.stderr
+    print(done.stdout)
+    return done
+
+
+def on_nfs(version, *args, **env):
+    if platform.machine() != "x86_64":
+        pytest.skip("the NFS rig needs x86-64")
+    start = ["--vers", version, "--"]
+    return rig("nfs-rig", *start, sys.executable, *args, probe=[*start, "true"], **env)
+
+
+@pytest.mark.parametrize("version", ["4.2", "3"])
+def test_two_nfs_clients(version):
+    sizes = [
+        "--commits",
+        os.environ.get("NFS_COMMITS", 300),
+        "--kills",
+        os.environ.get("NFS_KILLS", 15),
+    ]
+    assert "langgraph: " in on_nfs(version, "-m", "tools.torture.nfs", *sizes).stdout
+
+
+def test_an_unsafe_mount_option_gets_a_warning():
+    said = on_nfs("3", "-m", "castore", "init", "/nfs/a/store", NFS_RIG_OPTS="nolock,soft").stderr
+    assert "`soft`" in said
+    assert "`nolock`" in said
+
+
+@pytest.mark.parametrize("filesystem", ["ext4", "xfs"])
+def test_power_cuts(filesystem):
+    rounds, run = os.environ.get("POWER_CUTS", 10), f"{sys.executable} -m tools.torture.powercut"
+    options = ["--fs", filesystem, "--rounds", rounds, "--after", 0.3, 0.7]
+    done = rig(
+        "powercut-rig",
+        *options,
+        f"{run} work",
+        f"{run} check {rounds}",
+        probe=["--fs", filesystem, "true", "true"],
+    )
+    assert "none lost" in done.stdout

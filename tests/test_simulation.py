@@ -1,0 +1,14 @@
+import pytest
+
+from tests.simulation import simulate
+
+
+@pytest.mark.parametrize("seed", range(10))
+def test_safety_and_progress(seed):
+    stats = simulate(seed)
+    assert stats["steps"]
+    assert stats["kills"]
+
+
+def test_a_seed_replays():
+    assert simulate(3) == simulate(3)

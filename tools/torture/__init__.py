@@ -1,0 +1,1 @@
+"""Long, rough tests on real filesystems: NFS, power cuts and live backups."""

@@ -1,0 +1,191 @@
+"""Under tools/rigs/nfs-rig: `python -m tools.torture.nfs [--commits N] [--kills N] [SCENARIO...]`."""
+
+import argparse
+import os
+import random
+import signal
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import castore
+from tools.torture import workload
+
+
+def clients(name):
+    roots = [f"{os.environ[mount]}/{name}" for mount in ("NFS_A", "NFS_B")]
+    workload.make_store(roots[0])
+    os.environ["TORTURE_LOG"] = tempfile.mkstemp()[1]
+    return roots, [castore.Store(root, create=False) for root in roots]
+
+
+def until(condition):
+    deadline = time.monotonic() + 300
+    while not condition():
+        assert time.monotonic() < deadline, "it never happened"
+        time.sleep(0.05)
+
+
+def soak(options):
+    """Writers, racing creates, moves, pruning and deletes on both clients, with kills and backups."""
+    roots, stores = clients("soak")
+    rng, acks, kills, backups = random.Random(options.seed), workload.Acks(), 0, 0
+    target = f"{os.environ['NFS_B']}/soak-backup"
+    pids = [workload.fork_worker(roots[n % 2], rng.random()) for n in range(4)]
+    try:
+        while (
+            acks.update().commits < options.commits or kills < options.kills
+        ) and not acks.faults:
+            time.sleep(rng.uniform(0.1, 0.7))
+            workload.kill(pids[n := rng.randrange(4)])
+            pids[n] = workload.fork_worker(roots[n % 2], rng.random())
+            kills += 1
+            if acks.commits >= (backups + 0.5) * options.commits / 3 and backups < 3:
+                before = workload.Acks().update()
+                assert not stores[1].backup(target).problems
+                workload.check(target, before, deletions=False)
+                backups += 1
+    finally:
+        for pid in pids:
+            workload.kill(pid)
+    acks = workload.finish(roots[1])
+    workload.check(roots[0], acks)
+    workload.check(f"{os.environ['NFS_EXPORT']}/soak", acks)
+    return f"{acks.commits} commits, {kills} kills, {backups} backups"
+
+
+def handoff(_):
+    """What one client writes, moves or deletes, the other sees at once, whatever it has cached."""
+    _, stores = clients("handoff")
+    for n in range(40):
+        one, other = stores if n % 2 else stores[::-1]
+        name = f"t{n // 4}"
+        assert other.thread(name).load() is None
+        one.thread(name).save(state := {"blob": os.urandom(20_000)})
+        assert other.thread(name).load() == state
+        assert not one.beat().problems
+        other.thread(name, keep_last=1).save(state := {"blob": os.urandom(20_000)})
+        assert one.thread(name).load() == state
+        assert other.thread(name).delete()
+    return "40 handoffs"
+
+
+def broken_claim(_):
+    """A frozen worker's claim is broken from the other client, and then it comes back."""
+    _, (one, other) = clients("claim")
+
+    @castore.step
+    def slow():
+        if os.getpid() != parent:
+            os.kill(os.getpid(), signal.SIGSTOP)
+        return os.getpid()
+
+    parent, job = os.getpid(), castore.handler("slow")(lambda: slow())
+    if not (child := os.fork()):
+        try:
+            one.run(job, thread="t")
+        except castore.Conflict:
+            os._exit(0)
+        finally:
+            os._exit(1)
+    os.waitpid(child, os.WUNTRACED)
+    assert other.thread("t").status == "running"
+    assert other.beat([job]).started == []
+    other.thread("t").retry(break_claim=True)
+    assert other.run(job, thread="t") == parent
+    os.kill(child, signal.SIGCONT)
+    assert os.waitpid(child, 0)[1] == 0
+    assert one.thread("t").result() == parent
+    return "the late commit was refused"
+
+
+def daemons(options):
+    """A daemon on each client. They are killed in turn while work is staged."""
+    roots, stores = clients("daemons")
+
+    def start(n):
+        words = ["daemon", "--app", "tools.torture.workload", "--workers", "1", "--interval", "1s"]
+        return subprocess.Popen(
+            [sys.executable, "-m", "castore", "-C", roots[n], *words], stderr=log
+        )
+
+    with tempfile.TemporaryFile("w+") as log:
+        running, acks = [start(0), start(1)], workload.Acks()
+        try:
+            for turn in range(4):
+                for name in (f"job-{turn}-{n}" for n in range(10)):
+                    stores[turn % 2].stage(workload.job, name, thread=name)
+                    workload.tell("staged", name)
+                until(lambda: acks.update().step[f"job-{turn}-4"])  # noqa: B023
+                running[turn % 2].kill()
+                running[turn % 2].wait()
+                running[turn % 2] = start(turn % 2)
+            until(lambda: stores[0].health().archived == 40)
+        finally:
+            for daemon in running:
+                daemon.kill()
+                daemon.wait()
+        log.seek(0)
+        assert "ERROR" not in (said := log.read()), said
+    workload.finish(roots[0])
+    return "40 runs, 4 daemons killed"
+
+
+def langgraph(_):
+    """A chat whose turns, and the answers to its interrupts, alternate between the clients."""
+    from langgraph.graph import START, MessagesState, StateGraph
+    from langgraph.types import Command, interrupt
+
+    from castore.langgraph import CastoreSaver
+
+    _, stores = clients("graph")
+    builder = StateGraph(MessagesState).add_node(
+        "reply", lambda _: {"messages": [("ai", interrupt("?"))]}
+    )
+    builder.add_edge(START, "reply")
+    graphs = [builder.compile(checkpointer=CastoreSaver(store, keep_last=4)) for store in stores]
+    config = {"configurable": {"thread_id": "chat"}}
+    for turn in range(20):
+        graphs[turn % 2].invoke({"messages": [("user", f"{turn} " * 300)]}, config)
+        assert stores[1 - turn % 2].thread("chat").status == "waiting"
+        state = graphs[1 - turn % 2].invoke(Command(resume=f"answer {turn}"), config)
+        assert len(state["messages"]) == 2 * turn + 2
+        assert not stores[0].beat().problems
+    assert not stores[0].verify()
+    return "20 turns"
+
+
+def rate(_):
+    """Commits per second from one client, beside a bare synced append."""
+    roots, stores = clients("rate")
+    thread, started = stores[0].thread("t"), time.perf_counter()
+    for n in range(300):
+        thread.save({"n": n})
+    ours, started = time.perf_counter() - started, time.perf_counter()
+    fd = os.open(Path(roots[0], "bare"), os.O_CREAT | os.O_WRONLY | os.O_DSYNC)
+    for _ in range(300):
+        os.write(fd, b"x" * 150)
+    return f"{300 / ours:.0f} commits/s; bare appends {300 / (time.perf_counter() - started):.0f}/s"
+
+
+def main():
+    scenarios = {
+        each.__name__: each for each in (handoff, broken_claim, rate, soak, daemons, langgraph)
+    }
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--commits", type=int, default=5000)
+    parser.add_argument("--kills", type=int, default=100)
+    parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("scenarios", nargs="*", metavar="|".join(scenarios))
+    options = parser.parse_args()
+    for name in options.scenarios or scenarios:
+        started = time.monotonic()
+        print(
+            f"{name}: {scenarios[name](options)} ({time.monotonic() - started:.0f} s)", flush=True
+        )
+
+
+if __name__ == "__main__":
+    main()

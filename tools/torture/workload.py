@@ -1,0 +1,207 @@
+"""A mixed workload whose acknowledgements go to a file outside the store, and its check.
+
+It saves to shared threads that prune as they go, races to create names, runs and stages jobs,
+beats with no quiet period so that folders keep moving, and deletes threads.
+"""
+
+import os
+import random
+import signal
+import traceback
+import warnings
+from collections import defaultdict
+from contextlib import suppress
+from pathlib import Path
+
+import castore
+
+STEPS = 4
+COUNTERS = ("count-0", "count-1")
+
+
+def make_store(root):
+    store = castore.Store(root)
+    Path(root, "bonds/config.toml").write_text('format = 1\n[heartbeat]\nquiet_after = "0s"\n')
+    with open(Path(root, "bonds/config.toml")) as config:
+        os.fsync(config.fileno())
+    return store
+
+
+def tell(*words):
+    with open(os.environ["TORTURE_LOG"], "a") as log:
+        log.write(" ".join(map(str, words)) + "\n")
+
+
+class Acks:
+    """What the log says has been acknowledged so far."""
+
+    def __init__(self):
+        self.counts = defaultdict(int)
+        self.winners = {}
+        self.staged = set()
+        self.step = defaultdict(int)  # every step below this one is recorded
+        self.deleted = set()
+        self.commits = 0
+        self.faults = []
+        self._read = 0
+
+    def update(self):
+        with open(os.environ["TORTURE_LOG"], "ab+") as log:
+            log.seek(self._read)
+            data = log.read()
+        data = data[: data.rfind(b"\n") + 1]
+        self._read += len(data)
+        for line in data.decode().splitlines():
+            self._take(*line.split(" ", 2))
+        return self
+
+    def _take(self, what, name, value=""):
+        self.commits += what != "fault"
+        if what == "count":
+            self.counts[name] = max(self.counts[name], int(value))
+        elif what == "won" and self.winners.setdefault(name, value) != value:
+            self.faults.append(f"{name} was created twice")
+        elif what == "staged":
+            self.staged.add(name)
+        elif what == "deleted":
+            self.deleted.add(name)
+        elif what == "step":
+            self.commits -= int(value) <= self.step[name]
+            if int(value) < self.step[name]:
+                self.faults.append(f"{name} ran its recorded step {value} again")
+            self.step[name] = max(self.step[name], int(value))
+        elif what == "fault":
+            self.faults.append(f"{name} {value}")
+
+
+def blob(n):
+    return random.Random(n // 3).randbytes(20_000)
+
+
+@castore.step
+def part(name, n):
+    tell("step", name, n)
+    return blob(3 * n) if n == 1 else n
+
+
+@castore.handler("job", retry=castore.Retry(attempts=1000, delay=0))
+def job(name):
+    results = [part(name, n) for n in range(STEPS)]
+    tell("step", name, STEPS)
+    return results[-1]
+
+
+class Worker:
+    def __init__(self, root, seed):
+        self.store, self.rng, self.acks = (
+            castore.Store(root, create=False),
+            random.Random(seed),
+            Acks(),
+        )
+
+    def run(self):
+        actions = [self.count] * 8 + [
+            self.race,
+            self.race,
+            self.start,
+            self.start,
+            self.churn,
+            self.beat,
+        ]
+        while True:
+            with suppress(castore.Conflict, castore.Busy):
+                self.rng.choice(actions)()
+
+    def count(self):
+        name = self.rng.choice(COUNTERS)
+        floor, thread = self.acks.update().counts[name], self.store.thread(name, keep_last=3)
+        state = thread.load() or {"n": 0, "blob": blob(0)}
+        assert state["n"] >= floor, f"{name} went back from {floor} to {state['n']}"
+        assert state["blob"] == blob(state["n"])
+        n = state["n"] + 1
+        assert thread.save({"n": n, "blob": blob(n)}).op == n
+        tell("count", name, n)
+
+    def race(self):
+        winners = self.acks.update().winners
+        name = f"race-{len(winners) + self.rng.randrange(-1, 2)}"
+        known, thread = winners.get(name), self.store.thread(name)
+        if state := thread.load():
+            token = state["winner"]
+        else:
+            assert known is None, f"a false 'no such thread' for {name}"
+            thread.save({"winner": (token := os.urandom(4).hex())})
+        if known != token and not state:
+            tell("won", name, token)
+        elif known != token:
+            thread.pin("seen")  # its maker was killed, so only a write proves it durable
+            tell("won", name, token)
+
+    def start(self):
+        name = f"job-{os.urandom(5).hex()}"
+        self.store.stage(job, name, thread=name)
+        tell("staged", name)
+        if self.rng.random() < 0.5:
+            self.store.run(job, name, thread=name)
+
+    def churn(self):
+        self.store.thread("churn").save({"blob": blob(self.rng.randrange(30))})
+        self.store.thread("churn").delete()
+        self.store.thread(name := f"brief-{os.urandom(5).hex()}").save({})
+        self.store.thread(name).delete()
+        tell("deleted", name)
+
+    def beat(self):
+        problems = self.store.beat([job]).problems
+        assert not problems, problems
+
+
+def fork_worker(root, seed):
+    """Start a worker that runs until it is killed. Anything that it raises is a fault."""
+    if pid := os.fork():
+        return pid
+    try:
+        warnings.simplefilter("error", RuntimeWarning)
+        Worker(root, seed).run()
+    except BaseException:
+        tell("fault", "worker", repr(traceback.format_exc()))
+    os._exit(1)
+
+
+def kill(pid):
+    os.kill(pid, signal.SIGKILL)
+    os.waitpid(pid, 0)
+
+
+def check(root, acks, *, deletions=True):
+    """The store holds everything that was acknowledged, and verifies."""
+    assert not acks.faults, "\n".join(acks.faults[:3]).replace("\\n", "\n")
+    store = castore.Store(root, create=False)
+    found = [each for each in store.verify() if each.level == "damage"]
+    assert not found, found
+    for name, floor in acks.counts.items():
+        state = store.thread(name).load()
+        assert state["n"] >= floor and state["blob"] == blob(state["n"]), f"{name} lost a save"
+    for name, token in acks.winners.items():
+        assert [each["winner"] for each in store.thread(name).history()] == [token], name
+    for name in acks.staged:
+        kinds = [each.kind for each in store.thread(name).history()]
+        assert "stage" in kinds and kinds.count("step") >= acks.step[name], f"{name} lost a step"
+    for name in acks.deleted if deletions else ():
+        assert not store.thread(name).exists, f"{name} came back"
+    return store
+
+
+def finish(root):
+    """With the killing over, beats finish every job and leave the tree tidy."""
+    store = castore.Store(root, create=False)
+    for _ in range(2):
+        report = store.beat([job])
+        assert not report.problems, report.problems
+    acks = Acks().update()
+    check(root, acks)
+    for name in acks.staged:
+        assert store.thread(name).result() == STEPS - 1, name
+    left = os.listdir(Path(root, "bonds/checkpoints"))
+    assert left == ["stalled"], left
+    return acks
