@@ -1,0 +1,1 @@
+"""Benchmarks: ratios to a peer, taken in one run."""

@@ -1,0 +1,22 @@
+"""Run castore beside its peers. Each ratio is castore's figure over the peer's in the same round."""
+
+import argparse
+
+from tools.benchmarks import graphs, native, scale  # noqa: F401 - they fill BENCHMARKS
+from tools.benchmarks.harness import BENCHMARKS, Bench
+
+parser = argparse.ArgumentParser(prog="tools/bench", description=__doc__)
+parser.add_argument("names", nargs="*", metavar="NAME", help=f"any of: {', '.join(BENCHMARKS)}")
+parser.add_argument("--rounds", type=int, default=5)
+parser.add_argument("--dir", default=".cache/bench-data", help="a folder on the disk to measure")
+parser.add_argument(
+    "--postgres", metavar="URL", help="also run PostgresSaver, in a schema of its own"
+)
+options = parser.parse_args()
+if unknown := set(options.names) - BENCHMARKS.keys():
+    parser.error(f"no benchmark is called {min(unknown)}")
+bench = Bench(options)
+bench.row("work", "castore", "against", "ratio (range)", "target")
+bench.row(*["---"] * 5)
+for name in options.names or BENCHMARKS:
+    BENCHMARKS[name](bench)

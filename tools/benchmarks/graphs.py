@@ -1,0 +1,187 @@
+"""LangGraph on each saver, with every write synced."""
+
+import asyncio
+import uuid
+from contextlib import contextmanager
+from functools import partial
+from typing import Annotated, TypedDict
+
+from langchain_core.messages import AIMessage, HumanMessage
+from langgraph.channels import DeltaChannel
+from langgraph.checkpoint.memory import InMemorySaver
+from langgraph.checkpoint.sqlite import SqliteSaver
+from langgraph.checkpoint.sqlite.aio import AsyncSqliteSaver
+from langgraph.graph import END, START, MessagesState, StateGraph, add_messages
+
+from castore.langgraph import CastoreSaver
+from tools.benchmarks.harness import benchmark, disk_bytes, prose, timed
+
+TURNS = 200
+SYNC = {"durability": "sync"}
+
+
+@contextmanager
+def sqlite(folder):
+    with SqliteSaver.from_conn_string(str(folder / "db")) as saver:
+        saver.setup()
+        assert saver.conn.execute("PRAGMA synchronous").fetchone() == (2,), "it must sync too"
+        yield saver
+
+
+@contextmanager
+def postgres(url, _):
+    from langgraph.checkpoint.postgres import PostgresSaver
+
+    with PostgresSaver.from_conn_string(url) as saver:
+        saver.conn.execute(f"CREATE SCHEMA {(schema := f'bench_{uuid.uuid4().hex}')}")
+        try:
+            saver.conn.execute(f"SET search_path TO {schema}")
+            saver.setup()
+            yield saver
+        finally:
+            saver.conn.execute(f"DROP SCHEMA {schema} CASCADE")
+
+
+def race(bench, work, **more):
+    def on(make, folder):
+        with make(folder) as saver:
+            figures = work(saver)
+        return figures | {"bytes": disk_bytes(folder)}
+
+    savers = {
+        "castore": CastoreSaver,
+        "SqliteSaver": sqlite,
+        "InMemorySaver": lambda _: InMemorySaver(),
+    }
+    if bench.options.postgres:
+        savers["PostgresSaver"] = partial(postgres, bench.options.postgres)
+    return bench.race({name: partial(on, make) for name, make in savers.items()} | more)
+
+
+def report(bench, work, results, time=None, disk=None):
+    bench.ratio(work, results, "SqliteSaver", target=time)
+    for peer in ("PostgresSaver", "InMemorySaver"):
+        bench.ratio("", results, peer)
+    bench.ratio("… on disk", results, "SqliteSaver", "bytes", disk)
+
+
+def config(thread):
+    return {"configurable": {"thread_id": str(thread)}, "recursion_limit": 10_000}
+
+
+def chat_graph(saver, state=MessagesState, node_is_async=False):
+    def reply(state):
+        return {"messages": [AIMessage(prose(1000 * len(state["messages"]) - 600, 1600))]}
+
+    async def areply(state):
+        return reply(state)
+
+    builder = StateGraph(state).add_node("reply", areply if node_is_async else reply)
+    return builder.add_edge(START, "reply").compile(saver)
+
+
+def question(turn):
+    return {"messages": [HumanMessage(prose(2000 * turn, 400))]}
+
+
+def talk(graph):
+    for turn in range(TURNS):
+        graph.invoke(question(turn), config(0), **SYNC)
+
+
+def add_all(messages, writes):
+    for write in writes:
+        messages = add_messages(messages, write)
+    return messages
+
+
+class DeltaState(TypedDict):
+    messages: Annotated[list, DeltaChannel(add_all)]
+
+
+@benchmark
+def chat(bench):
+    def work(saver):
+        figures = {"s": timed(lambda: talk(chat_graph(saver)))}
+        cold = (
+            (lambda: CastoreSaver(saver.store.root))
+            if isinstance(saver, CastoreSaver)
+            else lambda: saver
+        )
+        figures["latest"] = timed(lambda: [cold().get_tuple(config(0)) for _ in range(10)]) / 10
+        figures["history"] = timed(lambda: sum(1 for _ in cold().list(config(0))))
+        return figures
+
+    results = race(bench, work)
+    report(bench, "Chat, 200 turns of 400 + 1,600 characters", results, 0.65, 1 / 100)
+    with bench.folder() as folder:
+        with sqlite(folder) as saver:
+            talk(chat_graph(saver, DeltaState))
+        delta = {
+            "SqliteSaver with DeltaChannel": [{"bytes": disk_bytes(folder)}]
+            * len(results["castore"])
+        }
+    bench.ratio("", results | delta, "SqliteSaver with DeltaChannel", "bytes")
+    bench.ratio("… reading its latest state, cold", results, "SqliteSaver", "latest")
+    bench.ratio("… reading its whole history", results, "SqliteSaver", "history")
+
+
+class Counter(TypedDict):
+    n: int
+    document: str
+
+
+def loop(saver, steps):
+    builder = StateGraph(Counter).add_node("step", lambda state: {"n": state["n"] + 1})
+    builder.add_conditional_edges("step", lambda state: "step" if state["n"] < steps else END)
+    return builder.add_edge(START, "step").compile(saver)
+
+
+@benchmark
+def document(bench):
+    def work(saver):
+        graph, state = loop(saver, 200), {"n": 0, "document": prose(0, 465_000)}
+        return {"s": timed(lambda: graph.invoke(state, config(0), **SYNC))}
+
+    report(bench, "200 steps with an unchanged 465 KB document", race(bench, work), 0.3, 1 / 200)
+
+
+@benchmark
+def counter(bench):
+    def work(saver):
+        graph = loop(saver, 500)
+        return {"s": timed(lambda: graph.invoke({"n": 0}, config(0), **SYNC))}
+
+    report(bench, "500 steps of a counter", race(bench, work), 0.85)
+
+
+@benchmark
+def threads(bench):
+    def work(saver):
+        graph = loop(saver, 3)
+        return {"s": timed(lambda: [graph.invoke({"n": 0}, config(n), **SYNC) for n in range(150)])}
+
+    report(bench, "150 threads of 3 steps", race(bench, work), 1.0)
+
+
+@benchmark
+def concurrent(bench):
+    async def talks(saver):
+        graph = chat_graph(saver, node_is_async=True)
+
+        async def one(thread):
+            for turn in range(TURNS):
+                await graph.ainvoke(question(turn), config(thread), **SYNC)
+
+        await asyncio.gather(*map(one, range(16)))
+
+    async def on_sqlite(folder):
+        async with AsyncSqliteSaver.from_conn_string(str(folder / "db")) as saver:
+            await talks(saver)
+
+    contenders = {
+        "castore": lambda folder: {"s": timed(lambda: asyncio.run(talks(CastoreSaver(folder))))},
+        "AsyncSqliteSaver": lambda folder: {"s": timed(lambda: asyncio.run(on_sqlite(folder)))},
+    }
+    results = bench.race(contenders, min(2, bench.options.rounds))
+    bench.ratio("The chat, async, 16 threads at once", results, "AsyncSqliteSaver", target=1.0)

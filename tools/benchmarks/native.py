@@ -1,0 +1,108 @@
+"""Steps and large values."""
+
+import os
+import random
+import subprocess
+import sys
+
+import castore
+from tools.benchmarks.harness import benchmark, disk_bytes, prose, timed
+
+STEPS = 1000
+MIB = 2**20
+
+DBOS_STEPS = """
+import sys, time
+from dbos import DBOS
+DBOS(config={"name": "bench", "system_database_url": f"sqlite:///{sys.argv[1]}/db", "run_admin_server": False, "log_level": "ERROR"})
+step = DBOS.step(name="step")(lambda n: sys.argv[3])
+job = DBOS.workflow(name="job")(lambda: len([step(n) for n in range(int(sys.argv[2]))]))
+DBOS.launch()
+started = time.perf_counter()
+job()
+print((time.perf_counter() - started) / int(sys.argv[2]))
+DBOS.destroy()
+"""
+
+# The peak of this process alone: ru_maxrss would include its parent's, from before the exec.
+MEASURED = """
+import sys
+from castore.cli.group import cli
+assert not cli(sys.argv[1:], standalone_mode=False)
+print(next(int(line.split()[1]) for line in open("/proc/self/status") if "VmHWM" in line) * 1024)
+"""
+
+
+def last_number(*args):
+    return float(subprocess.check_output([sys.executable, "-c", *map(str, args)]).split()[-1])
+
+
+@benchmark
+def step(bench):
+    text = prose(0, 300)
+
+    def ours(folder):
+        store, work = (
+            castore.Store(folder),
+            castore.step(name="step")(lambda n: f"{n} {text[n % 150 :][:150]}"),
+        )
+        return {
+            "s": timed(lambda: store.run(lambda: len([work(n) for n in range(STEPS)]), thread="t"))
+            / STEPS
+        }
+
+    def bare(folder):
+        fd = os.open(folder / "log", os.O_CREAT | os.O_WRONLY | os.O_APPEND | os.O_DSYNC)
+        figure = timed(lambda: [os.write(fd, b"x" * 450) for _ in range(STEPS)]) / STEPS
+        os.close(fd)
+        return {"s": figure}
+
+    def dbos(folder):
+        return {"s": last_number(DBOS_STEPS, folder, 300, text[:150])}
+
+    results = bench.race({"castore": ours, "a bare synced append": bare, "DBOS on SQLite": dbos})
+    bench.ratio("One native step", results, "a bare synced append", target=2)
+    bench.ratio("", results, "DBOS on SQLite", target=0.1)
+
+
+@benchmark
+def large(bench):
+    data = os.urandom(256 * MIB)
+
+    def ours(folder):
+        thread = castore.Store(folder).thread("t")
+        return {"s": timed(lambda: thread.save({"v": data}))}
+
+    def bare(folder):
+        with open(folder / "f", "wb", buffering=0) as file:
+            return {"s": timed(lambda: (file.write(data), os.fsync(file.fileno())))}
+
+    results = bench.race({"castore": ours, "one write and fsync": bare})
+    bench.ratio("Saving 256 MiB of random bytes", results, "one write and fsync", target=1.4)
+
+
+@benchmark
+def huge(bench):
+    def write(path, insert):
+        with open(path, "wb") as file:
+            for block in range(128):
+                file.write(random.Random(block).randbytes(16 * MIB))
+                file.write(os.urandom(MIB) if insert and block == 70 else b"")
+
+    with bench.folder() as folder:
+        store, path = ["-C", folder / "store"], folder / "file"
+        write(path, insert=False)
+        peak = last_number(MEASURED, *store, "save", "t", path)
+        bench.absolute("Saving a 2 GiB file: peak memory", peak, "bytes", 200 * MIB)
+        peak = last_number(MEASURED, *store, "extract", "t", folder / "out")
+        subprocess.run(["cmp", path, folder / "out/file"], check=True)
+        bench.absolute("… extracting it", peak, "bytes", 200 * MIB)
+        before = disk_bytes(folder / "store")
+        write(path, insert=True)
+        last_number(MEASURED, *store, "save", "t", path)
+        bench.absolute(
+            "… new blobs after inserting 1 MiB",
+            disk_bytes(folder / "store") - before,
+            "bytes",
+            10 * MIB,
+        )
