@@ -3,42 +3,46 @@
 The public API is what this module, `castore.langgraph` and `castore.testing` list in `__all__`.
 """
 
-from castore.checkpoint import Checkpoint
-from castore.errors import (
-    Busy,
-    Cancelled,
-    ConfigError,
-    Conflict,
-    Damaged,
-    DiskFull,
-    Diverged,
-    Error,
-    Fatal,
-    Held,
-    NewerFormat,
-    NotAStore,
-    NotFound,
-    ReadOnly,
-    Stale,
-    StorageError,
-    TimedOut,
-    Unregistered,
-    Unstorable,
-    UsageError,
-    Waiting,
-)
-from castore.runs.freshness import Fresh, fresh
-from castore.runs.gates import ask, sleep
-from castore.runs.handlers import Handler, handler
-from castore.runs.parallel import map
-from castore.runs.policy import Retry
-from castore.runs.scopes import RunInfo, current_run, idempotency_key
-from castore.runs.steps import step
-from castore.store import Store
-from castore.thread import Thread
-from castore.threads.registry import register
-from castore.threads.resources import Resource, factory, resource, secret
-from castore.threads.status import Question, ThreadInfo
+import importlib
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from castore.checkpoint import Checkpoint
+    from castore.errors import (
+        Busy,
+        Cancelled,
+        ConfigError,
+        Conflict,
+        Damaged,
+        DiskFull,
+        Diverged,
+        Error,
+        Fatal,
+        Held,
+        NewerFormat,
+        NotAStore,
+        NotFound,
+        ReadOnly,
+        Stale,
+        StorageError,
+        TimedOut,
+        Unregistered,
+        Unstorable,
+        UsageError,
+        Waiting,
+    )
+    from castore.runs.freshness import Fresh, fresh
+    from castore.runs.gates import ask, sleep
+    from castore.runs.handlers import Handler, handler
+    from castore.runs.parallel import map
+    from castore.runs.policy import Retry
+    from castore.runs.scopes import RunInfo, current_run, idempotency_key
+    from castore.runs.steps import step
+    from castore.store import Store
+    from castore.thread import Thread
+    from castore.threads.registry import register
+    from castore.threads.resources import Resource, factory, resource, secret
+    from castore.threads.status import Question, ThreadInfo
 
 __version__ = "1.0.0"
 
@@ -87,3 +91,40 @@ __all__ = [
     "sleep",
     "step",
 ]
+
+# Each name is imported on first use, so that a short command loads only the layers it needs.
+_HOMES = {
+    "Checkpoint": "checkpoint",
+    "Fresh": "runs.freshness",
+    "fresh": "runs.freshness",
+    "ask": "runs.gates",
+    "sleep": "runs.gates",
+    "Handler": "runs.handlers",
+    "handler": "runs.handlers",
+    "map": "runs.parallel",
+    "Retry": "runs.policy",
+    "RunInfo": "runs.scopes",
+    "current_run": "runs.scopes",
+    "idempotency_key": "runs.scopes",
+    "step": "runs.steps",
+    "Store": "store",
+    "Thread": "thread",
+    "register": "threads.registry",
+    "Resource": "threads.resources",
+    "factory": "threads.resources",
+    "resource": "threads.resources",
+    "secret": "threads.resources",
+    "Question": "threads.status",
+    "ThreadInfo": "threads.status",
+}
+
+if not TYPE_CHECKING:
+
+    def __getattr__(name: str) -> object:
+        if name not in __all__:
+            raise AttributeError(f"module 'castore' has no attribute {name!r}")
+        home = importlib.import_module(f"castore.{_HOMES.get(name, 'errors')}")
+        return globals().setdefault(name, getattr(home, name))
+
+    def __dir__() -> list[str]:
+        return __all__

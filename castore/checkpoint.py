@@ -45,7 +45,7 @@ class Checkpoint:
 
     def load(self, keys: Iterable[str] | None = None) -> dict[str, Any]:
         """The state at this checkpoint, however old its values are."""
-        wanted = keys if keys is None or isinstance(keys, str) else list(keys)
+        wanted = checkpoints.key_list(keys)
         return self._read(lambda log, record: load_state(self._root, log, record, wanted))
 
     def _read(self, work: Callable[[Log, r.Record], T]) -> T:

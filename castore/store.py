@@ -251,8 +251,8 @@ class Store:
         self._root.reload()
         rules = Rules(
             None if keep_last is None else config.positive(keep_last, "keep_last"),
-            None if expire_after is None else units.seconds(expire_after, "expire_after"),
-            None if history_age is None else units.seconds(history_age, "history_age"),
+            _age(expire_after, "expire_after"),
+            _age(history_age, "history_age"),
         )
         rules = rules or Rules.of(self._root.config)
         return list(prune(self._root, rules, _names(threads), dry_run=dry_run))
@@ -266,3 +266,8 @@ class Store:
 
 def _names(threads: Sequence[str] | None) -> Sequence[str] | None:
     return [threads] if isinstance(threads, str) else threads
+
+
+def _age(age: units.Duration | None, what: str) -> float | None:
+    read = config.age if isinstance(age, str) else units.seconds
+    return None if age is None else read(age, what)

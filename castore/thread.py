@@ -36,7 +36,8 @@ class Thread:
         self._impulse = layout.impulse_of(name)
         self._keep_last = None if keep_last is None else config.positive(keep_last, "keep_last")
         self._seen: saving.Head | None = None
-        self._renewed: set[str] = set()
+        self._renewed: set[str] = set()  # keys that `load` has fetched again
+        self._reported: set[str] = set()  # keys found stale: giving max_age again renews them
         self._mutex = threading.RLock()
 
     def __repr__(self) -> str:
@@ -106,9 +107,9 @@ class Thread:
                 expected=self._seen,
                 pin=pin,
                 ages=ages,
-                renewed=self._renewed,
+                renewed=self._renewed | self._reported & ages.keys(),
             )
-            self._seen, self._renewed = (log.header.id, record.op), set()
+            self._seen, self._renewed, self._reported = (log.header.id, record.op), set(), set()
             return Checkpoint(self._root, log, record), log.state
 
         with self._mutex:
@@ -129,7 +130,7 @@ class Thread:
         A key past its maximum age raises Stale, unless `refresh` can fetch it: that is a function
         of the key, or a dict of functions by key.
         """
-        wanted = keys if keys is None or isinstance(keys, str) else list(keys)
+        wanted = checkpoints.key_list(keys)
 
         def read(log: Log | None) -> tuple[dict[str, Any] | None, list[str]]:
             if log is None and at is not None:
@@ -146,8 +147,10 @@ class Thread:
 
         with self._mutex:
             state, stale = access.using(self._root, self.name, read)
-            self._renewed.update(stale)
-        return state and state | self._refreshed(stale, refresh)
+            self._reported.update(stale)
+            fetched = self._refreshed(stale, refresh)
+            self._renewed.update(fetched)
+        return state and state | fetched
 
     def _refreshed(self, stale: list[str], refresh: Refresh | None) -> dict[str, Any]:
         if callable(refresh):
@@ -192,7 +195,9 @@ class Thread:
         """The checkpoints, newest first."""
 
         def read(log: Log) -> list[Checkpoint]:
-            records = islice(checkpoints.newest_first(log), limit)
+            records = islice(
+                checkpoints.newest_first(log), limit and config.positive(limit, "limit")
+            )
             return [Checkpoint(self._root, log, record) for record in records]
 
         return self._if_any(read, [])
@@ -222,7 +227,7 @@ class Thread:
     ) -> "Thread":
         """Start a new thread from a checkpoint of this one. A forked run is held until retried."""
         fork = Thread(self._root, name, self._keep_last)
-        self._existing(lambda log: forks.fork(self._root, log, name, at, edits or {}, label))
+        self._existing(lambda log: forks.fork(self._root, log, name, at, edits or {}, label or ""))
         return fork
 
     def claim(self, wait: units.Duration = 0) -> Claim:

@@ -111,7 +111,8 @@ def test_it_is_incremental_and_follows_moves_prunes_and_deletes(store, cli, cloc
     assert copy.thread("a").info() == store.thread("a").info()
     assert store.backup("copy", delete=True).deleted == 2
     assert [thread.load() for thread in reopen(copy).threads()] == [big(1), {"new": True}]
-    assert (disk_bytes("copy") < 60_000, copy.verify()) == (True, [])
+    assert disk_bytes("copy/bonds/history") < 60_000
+    assert copy.verify() == []
 
 
 def test_damage_and_loss_in_the_store_do_not_reach_the_backup(store, cli):
@@ -182,3 +183,43 @@ def test_a_backup_that_is_cut_off_at_any_call_leaves_a_store_and_can_be_run_agai
         assert [thread.load() for thread in reopen(copy).threads()] == [big(1)] * 4
         assert reopen(copy)._root.config.require_label
         shutil.rmtree("image")
+
+
+@pytest.mark.parametrize("event", ["repair", "reuse", "damaged backup"])
+def test_a_copy_that_may_hold_more_than_the_store_is_set_aside_not_destroyed(store, cli, event):
+    store.thread("t").save(big(0))
+    store.backup("copy")
+    if event == "repair":
+        flip(next((folder(store, "t") / "blobs").iterdir()), 999)
+        store.verify(repair=True)
+    elif event == "reuse":
+        store.thread("t").delete()
+        store.thread("t").save({})
+    else:
+        flip("copy/bonds/threads/t/manifest.jsonl", 200)
+    assert "it is kept in" in cli("backup", "copy").stderr
+    assert castore.Store("copy").thread("t").load() == reopen(store).thread("t").load()
+    assert disk_bytes("copy/bonds/quarantine") > 50_000
+    assert damage(castore.Store("copy")) == []
+
+
+def test_a_thread_that_lost_its_name_is_not_deleted_from_the_backup(store, cli):
+    store.thread("t").save({})
+    store.backup("copy")
+    (bonds(store) / "threads" / "t").unlink()
+    assert "no name leads" in cli("backup", "copy", "--delete", code=1).stderr
+    assert castore.Store("copy").thread("t").exists
+
+
+@needs("rsync")
+def test_an_earlier_thread_of_the_same_name_does_not_win_by_its_generation(store):
+    for n in range(2):
+        store.thread("t", keep_last=1).save(big(n))
+    subprocess.run("rsync -aH store/ copy/", shell=True, check=True)
+    store.thread("t").delete()
+    store.thread("t").save({"new": 1})
+    subprocess.run("rsync -aH store/ copy/", shell=True, check=True)
+    copy = castore.Store("copy")
+    assert copy.thread("t").load() == {"new": 1}
+    assert "twin" in {each.problem for each in copy.verify(repair=True)}
+    assert (reopen(copy).thread("t").load(), damage(copy)) == ({"new": 1}, [])

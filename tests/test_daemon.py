@@ -156,3 +156,20 @@ def test_a_dask_worker_killed_mid_step(store, daemon, spawn):
         child.terminate()
         assert child.wait() == 0
     assert notes() == ["slow 0", "slow 1", "slow 1", "slow 2"]
+
+
+def test_breaking_a_claim_restarts_a_run_that_hangs_in_this_daemon(store, daemon):
+    daemon()
+    thread = store.stage("job", "slow", thread="slow")
+    wait_for(lambda: notes("pids"))
+    thread.retry(break_claim=True)
+    assert wait_for(lambda: len(set(notes("pids"))) == 2)
+
+
+def test_a_worker_that_is_told_to_stop_is_replaced(store, daemon):
+    daemon("--workers", 1)
+    thread = store.stage("job", "slow", thread="slow")
+    os.kill(int(wait_for(lambda: notes("pids"))[0]), signal.SIGTERM)
+    note("", "go")
+    finishes(thread)
+    assert notes() == ["slow 0", "slow 1", "slow 2"]

@@ -397,3 +397,22 @@ def test_the_beat_counters_stay_bounded(store, monkeypatch):
         store.beat()
     assert (bonds(store) / "beats.jsonl").stat().st_size <= 2000
     assert store.health().totals == {"beats": 60}
+
+
+@pytest.mark.parametrize("trouble", ["resolution", "damage"])
+def test_a_lanes_head_keeps_its_place_while_it_is_in_trouble(store, trouble):
+    for name in "ab":
+        store.stage(work, name, 1, thread=name, lane="orders")
+    store.beat([work])
+    if trouble == "damage":
+        flip(path := manifest(store, "a"), path.stat().st_size - 50)
+    else:
+        (folder(store, "a") / "resolution").write_text("{broken")
+    assert reopen(store).beat([work]).problems
+    assert notes() == ["a"]
+
+
+def test_run_honours_a_resolution_file(store):
+    store.stage(work, "t", thread="t")
+    (folder(store, "t") / "resolution").write_text('{"value": 5}')
+    assert (store.run(work, "t", thread="t"), notes()) == (5, [])

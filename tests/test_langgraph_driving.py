@@ -145,3 +145,54 @@ def test_a_forked_graph_run_is_held(store):
     fork = store.thread("t").fork("u", edits={"mode": ""})
     assert (store.beat([job]).started, fork.status) == ([], "held")
     assert store.run(job, None, thread="u")["log"] == ["a 0", "z 1"]
+
+
+def two_nodes(first, second, **options):
+    builder = StateGraph(State).add_sequence([("a", first), ("b", second)])
+    return builder.add_edge(START, "a").compile(**options)
+
+
+def test_each_node_has_its_own_idempotency_key_and_once_is_refused(store):
+    def node(state):
+        note(castore.idempotency_key())
+        if len(notes()) == 2:
+            raise ConnectionError
+
+    job = castore.langgraph.handler("job", two_nodes(node, node), retry=castore.Retry(delay=0))
+    store.stage(job, {"mode": ""}, thread="t")
+    store.beat([job]), store.beat([job])
+    assert notes()[0] != notes()[1] == notes()[2]
+    send = castore.step(once=True)(lambda state: None)
+    with pytest.raises(castore.Fatal, match="once"):
+        store.run(castore.langgraph.handler("job", two_nodes(send, node)), {"mode": ""}, thread="u")
+
+
+def test_cancel_stops_a_running_graph(store):
+    graph = two_nodes(lambda _: reopen(store).thread("t").cancel(), lambda _: note("ran"))
+    with pytest.raises(castore.Conflict, match="cancelled"):
+        store.run(castore.langgraph.handler("job", graph), {"mode": ""}, thread="t")
+    assert notes() == []
+
+
+def test_answering_an_interrupt_does_not_pass_a_subgraphs_breakpoint(store):
+    inner = two_nodes(lambda _: None, lambda _: note("guarded"), interrupt_before=["b"])
+    builder = StateGraph(State).add_node("sub", lambda s: {"mode": inner.invoke(s)["mode"]})
+    builder.add_node("ask", lambda _: {"log": [interrupt("?")]})
+    job = castore.langgraph.handler(
+        "job", builder.add_edge(START, "sub").add_edge(START, "ask").compile()
+    )
+    thread = store.stage(job, {"mode": ""}, thread="t")
+    for gate in ("interrupt", "continue"):
+        assert (store.beat([job]).outcomes, notes()) == ({"waiting": 1}, [])
+        thread.answer(gate, True)
+    assert (store.beat([job]).outcomes, notes()) == ({"done": 1}, ["guarded"])
+
+
+def test_an_update_between_staging_and_the_beat_does_not_swallow_the_input(store):
+    graph, config = chat(CastoreSaver(store)), {"configurable": {"thread_id": "t"}}
+    job = castore.langgraph.handler("chat", graph)
+    store.run(job, {"messages": [("user", "one")]}, thread="t")
+    store.stage(job, {"messages": [("user", "two")]}, thread="t")
+    graph.update_state(config, {"messages": [("ai", "note")]})
+    store.beat([job])
+    assert graph.get_state(config).values["messages"][3].content == "two"

@@ -73,7 +73,7 @@ def test_a_long_chain_of_deltas_stays_shallow(store):
     depth = {}
     for at, value in by_offset.items():
         depth[at] = 1 + depth[value["sources"][0][0]] if "sources" in value else 0
-    assert 31 < max(depth.values()) <= 62
+    assert 63 < max(depth.values()) <= 63 + 1100 // 64
     assert reopen(store).thread("t").load(at=1024) == {"v": f"{text}1023"}
     assert not damage(store)
 
@@ -146,3 +146,14 @@ def test_a_damaged_pool_blob_is_not_shared(store):
     flip(pooled, 5000)
     store.thread("b").save({"v": value})
     assert reopen(store).thread("b").load() == {"v": value}
+
+
+@pytest.mark.parametrize("inline_max", [0, 16, 40, 300, 2000])
+def test_every_size_reads_back_whatever_inline_max_is(store, inline_max):
+    store = configure(store, f"[storage]\ninline_max = {inline_max}")
+    state = {
+        f"{n}{kind}": kind * n for n in (0, 10, 25, 41, 350, 1100, 5000) for kind in ("x", b"x")
+    }
+    for _ in range(2):
+        store.thread("t").save(state)
+    assert reopen(store).thread("t").load() == state

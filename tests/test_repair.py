@@ -160,3 +160,41 @@ def test_rm_takes_a_damaged_thread_and_its_quarantine(filled, cli):
     cli("rm", "t")
     assert not holds(filled.root, "MARKER")
     assert "checked 1 thread: no damage" in cli("verify").output
+
+
+@pytest.mark.parametrize("size", [60_000, 5_000_000])
+def test_saving_the_same_value_again_does_not_rest_on_a_damaged_blob(store, size):
+    value = {"v": [random.Random(0).randbytes(size)]}
+    store.thread("t").save(value)
+    flip(next((folder(store, "t") / "blobs").iterdir()), 1000)
+    reopen(store).thread("t").save(value)
+    assert [each.load() for each in reopen(store).thread("t").history()] == [value, value]
+    assert not store.verify()
+
+
+def test_pruning_does_not_trade_whole_checkpoints_for_a_damaged_one(filled, cli):
+    flip(last_blob(filled), 1000)
+    cli("prune", "--keep-last", 1, code=1)
+    assert mend(cli, filled)[1] == [2, 1]
+
+
+@pytest.mark.parametrize("lost", ["manifest", "folder"])
+def test_a_lost_manifest_or_folder_is_not_taken_for_no_thread(store, cli, lost):
+    store.run(len, "", thread="t")
+    store.beat()
+    home = folder(store, "t")
+    shutil.rmtree(home)
+    if lost == "manifest":
+        home.mkdir()
+    with pytest.raises(castore.Damaged):
+        reopen(store).run(len, "", thread="t")
+    cli("ls", code=1)
+    cli("verify", code=1)
+    cli("rm", "t") if lost == "folder" else cli("verify", "--repair")
+    assert "checked 0 threads: no damage" in cli("verify").output
+
+
+def test_rm_takes_a_twin_too(filled, cli):
+    shutil.copytree(folder(filled, "t"), bonds(filled) / "history" / "00000001" / "t")
+    cli("rm", "t")
+    assert "checked 1 thread: no damage" in cli("verify").output

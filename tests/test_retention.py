@@ -49,6 +49,7 @@ def test_what_expires_and_what_never_does(store, clock, cli):
 
 def test_an_age_that_deletes_needs_its_unit(store, cli):
     assert "30 days" in cli("prune", "--expire-after", "30", code=2).stderr
+    assert "months" in cli("prune", "--expire-after", "6M", code=2).stderr
 
 
 def test_pruning_keeps_pins_the_place_and_the_age(store, clock):

@@ -378,7 +378,7 @@ def test_a_step_retries_by_its_own_policy(store, clock):
         note("try")
         raise {"os": OSError, "key": KeyError}[error]
 
-    with pytest.raises(OSError):  # noqa: PT011
+    with pytest.raises(OSError):
         store.run(lambda: flaky("os"), thread="a")
     assert (clock.slept, len(notes())) == ([1, 3, 5], 4)
     with pytest.raises(KeyError):
@@ -486,3 +486,91 @@ def test_a_run_of_60000_steps_resumes(store, monkeypatch):
 
     assert twice(store, job) == sum(range(60_000))
     assert len(ran) == 60_000
+
+
+def test_an_ousted_worker_does_not_start_its_next_step(store):
+    def job():
+        echo("first")
+        reopen(store).thread("t").retry(break_claim=True)
+        echo("second")
+
+    with pytest.raises(castore.Conflict, match="broken"):
+        store.run(job, thread="t")
+    assert notes() == ["first"]
+
+
+def test_a_step_that_timed_out_times_out_in_the_replay(store):
+    @castore.step
+    async def ask_a():
+        await asyncio.sleep(0 if notes("crashed") else 60)
+        return "A"
+
+    async def job():
+        try:
+            choice = await asyncio.wait_for(ask_a(), 0.05)
+        except TimeoutError:
+            choice = "B"
+        await aecho("chosen")
+        crash_once()
+        return choice
+
+    assert twice(store, job) == "B"
+
+
+def test_a_replay_keeps_the_order_in_which_racing_steps_ended(store):
+    async def job():
+        tasks = [
+            asyncio.ensure_future(aecho(n, delay)) for n, delay in (("slow", 0.2), ("fast", 0))
+        ]
+        (first,), _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+        await asyncio.gather(*tasks)
+        crash_once()
+        return first.result()
+
+    assert twice(store, job) == "fast"
+
+
+@pytest.mark.parametrize("how", ["thread", "task group"])
+def test_a_step_in_flight_when_a_sibling_parks_is_not_repeated(store, how):
+    pay = castore.step(name="pay")(lambda: [note("paid"), time.sleep(0.1)])
+
+    @castore.step
+    async def apay():
+        note("paid")
+        await asyncio.sleep(0.1)
+
+    async def gate():
+        await asyncio.to_thread(wait_for, notes)
+        castore.ask("ok")
+
+    async def job():
+        if how == "thread":
+            await asyncio.gather(asyncio.to_thread(pay), gate())
+        else:
+            async with asyncio.TaskGroup() as group:
+                group.create_task(apay()), group.create_task(gate())
+
+    with pytest.raises(castore.Waiting):
+        store.run(job, thread="t")
+    store.thread("t").answer("ok", True)
+    store.run(job, thread="t")
+    assert notes() == ["paid"]
+
+
+def test_a_deploy_that_changes_a_tasks_arguments_stops_before_the_step_runs(store):
+    amounts = [10, 20]
+
+    async def branch(amount):
+        await aecho(amount)
+
+    async def job():
+        await asyncio.gather(*map(branch, amounts))
+        castore.ask("ok")
+
+    with pytest.raises(castore.Waiting):
+        store.run(job, thread="t")
+    store.thread("t").answer("ok", True)
+    amounts[0] = 11
+    with pytest.raises(castore.Diverged, match="other arguments"):
+        store.run(job, thread="t")
+    assert sorted(notes()) == ["10", "20"]

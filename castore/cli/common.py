@@ -4,7 +4,7 @@ import os
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import click
 
@@ -13,8 +13,10 @@ from castore.errors import Error, Fatal, NotAStore, UsageError
 from castore.storage import access, survey
 from castore.storage.manifest import Log
 from castore.storage.root import Root, is_store
-from castore.store import Store
 from castore.text import printable
+
+if TYPE_CHECKING:
+    from castore.store import Store
 
 T = TypeVar("T")
 
@@ -52,7 +54,7 @@ def _enclosing() -> str | None:
     return folder
 
 
-def open_store(*, create: bool = False) -> Store:
+def open_root(*, create: bool = False) -> Root:
     """Only commands that add work pass `create`."""
     path = given_root() or _enclosing()
     if path is None and not create:
@@ -65,11 +67,13 @@ def open_store(*, create: bool = False) -> Store:
             if below
             else "name one with -C ROOT or $CASTORE_DIR, or make one with `castore init`",
         )
-    return Store(path or ".", create=create)
+    return Root(os.path.expanduser(path or "."), create=create)
 
 
-def open_root() -> Root:
-    return open_store()._root
+def open_store(*, create: bool = False) -> "Store":
+    from castore.store import Store
+
+    return Store._on(open_root(create=create))
 
 
 def with_thread(root: Root, name: str, work: Callable[[Log], T]) -> T:

@@ -91,6 +91,8 @@ def rm(
     root = store._root
     names = list(dict.fromkeys(threads))
     ids = [_check_removable(root, name, force) for name in names]
+    for name in names if with_forks and "" in ids else ():
+        access.existing(root, name, id)  # raises: the forks of a damaged thread can't be found
     for name in forks.descendants(root, set(ids)) if with_forks else ():
         _check_removable(root, name, force)
         names += [name] * (name not in names)
@@ -138,6 +140,8 @@ def backup(dest: str, delete: bool, as_json: bool) -> None:
         else ""
     )
     output.result(as_json, report, text)
+    for note in report.notes:
+        output.warn(note)
     _fail_on(report.problems)
 
 
@@ -149,7 +153,7 @@ def import_(file: str, as_json: bool) -> None:
     from castore.upkeep import sqlite_source
 
     with sqlite_source.reading(file) as sources, output.progress("importing") as advance:
-        report = importing.import_threads(common.open_store(create=True)._root, sources, advance)
+        report = importing.import_threads(common.open_root(create=True), sources, advance)
     added = f"{count(report.checkpoints, 'new checkpoint')} and {count(report.writes, 'write')}"
     output.result(as_json, report, f"{count(report.threads, 'thread')}: {added}")
     _fail_on(report.skipped)

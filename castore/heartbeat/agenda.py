@@ -1,9 +1,11 @@
 """What is in flight, read from the live tree. History is never looked at."""
 
+from collections import deque
+from contextlib import suppress
 from dataclasses import dataclass
 
 from castore.errors import Error
-from castore.storage import access, layout, placement, survey, twins
+from castore.storage import access, layout, lines, placement, survey, twins
 from castore.storage import records as r
 from castore.storage.layout import Place
 from castore.storage.manifest import Log, damaged
@@ -49,6 +51,21 @@ class Agenda:
             else:
                 self.read(impulse, places)
         return sorted(self.entries.values(), key=lambda entry: entry.seq)
+
+    def lanes(self) -> dict[str, deque[str]]:
+        """Each lane's unfinished entries in order, with those that can't be read."""
+        members = [
+            (entry.seq, entry.lane, impulse)
+            for impulse, entry in self.entries.items()
+            if entry.lane is not None and entry.state.status not in r.FINISHED
+        ]
+        for impulse in self.problems:
+            if (job := _salvage_job(self._root, impulse)) and job.lane is not None:
+                members.append((job.seq, job.lane, impulse))
+        lanes: dict[str, deque[str]] = {}
+        for _, lane, impulse in sorted(members):
+            lanes.setdefault(lane, deque()).append(impulse)
+        return lanes
 
     def _is_current(self, entry: Entry) -> bool:
         folder, store = entry.places[0].path, self._root.dir
@@ -106,6 +123,15 @@ class Agenda:
             has_resolution=layout.RESOLUTION in files,
             stamp=(manifest, log.size, log.file.stat().st_mtime_ns),
         )
+
+
+def _salvage_job(root: Root, impulse: str) -> r.Stage | None:
+    with suppress(OSError):
+        folder = root.dir.enter(layout.name_link(impulse))
+        with folder.open(layout.manifest(twins.current_generation(folder) or 0)) as file:
+            records = (line.record for line in lines.scan(file.read, 0, file.stat().st_size))
+            return next((record for record in records if isinstance(record, r.Stage)), None)
+    return None
 
 
 def unmet(root: Root, entry: Entry) -> tuple[str, str] | None:

@@ -7,11 +7,11 @@ from concurrent.futures import FIRST_COMPLETED, Executor, Future, wait
 from contextlib import suppress
 
 from castore.errors import Busy, Error
-from castore.heartbeat import ledger, resolutions, tidying, work
+from castore.heartbeat import ledger, tidying, work
 from castore.heartbeat.agenda import Agenda, Entry, unmet
 from castore.heartbeat.app import App, OnStall
 from castore.heartbeat.ledger import BeatReport
-from castore.runs import attempts, outcomes
+from castore.runs import attempts, outcomes, resolutions
 from castore.storage import access
 from castore.storage import records as r
 from castore.storage.counter import counter
@@ -41,6 +41,7 @@ class Heartbeat:
         self._hooks = hooks or work.Inline()
         self._on_stall = on_stall or (app.on_stall if app else None)
         self._running: dict[str, Future[str]] = {}
+        self._claims: dict[str, tuple[str, int]] = {}
         self._notices: dict[str, Future[None]] = {}
         self._report = BeatReport(0)
         self._began = 0.0
@@ -55,9 +56,11 @@ class Heartbeat:
                 horizon = count.seq
                 count.set(count.beat + 1, count.seq)
             self._collect()
-            entries = [self._settle(entry, now) for entry in self.agenda.scan()]
+            scanned = self.agenda.scan()
+            lanes = self.agenda.lanes()  # first, so that an entry in trouble keeps its place
+            entries = [self._settle(entry, now) for entry in scanned]
             if self.app:
-                self._dispatch([e for e in entries if e and e.seq <= horizon], now, waiting)
+                self._dispatch([e for e in entries if e and e.seq <= horizon], lanes, now, waiting)
             moved = tidying.tidy(self.root, self.agenda)
             report.stalled, report.archived = moved["stalled"], moved["history"]
             self._give_notice()
@@ -117,14 +120,10 @@ class Heartbeat:
             self.root, log, lambda s: record if self._has_failed_too_long(s, now) else None
         )
 
-    def _dispatch(self, entries: list[Entry], now: float, waiting: bool) -> None:
-        lanes: dict[str, deque[str]] = {}
-        for entry in entries:
-            if entry.lane is not None and entry.state.status not in r.FINISHED:
-                lanes.setdefault(entry.lane, deque()).append(entry.impulse)
-        todo = [
-            e for e in entries if attempts.is_due(e.state, now) and e.impulse not in self._running
-        ]
+    def _dispatch(
+        self, entries: list[Entry], lanes: dict[str, deque[str]], now: float, waiting: bool
+    ) -> None:
+        todo = [e for e in entries if attempts.is_due(e.state, now) and not self._is_ours(e)]
         todo = [entry for entry in todo if self._has_handler(entry)]
         while True:
             todo = [entry for entry in todo if not self._start(entry, lanes, now)]
@@ -134,6 +133,10 @@ class Heartbeat:
             wait(self._running.values(), return_when=FIRST_COMPLETED if todo else "ALL_COMPLETED")
             self._collect()
         self._report.blocked += len(todo)
+
+    def _is_ours(self, entry: Entry) -> bool:
+        """Whether an attempt is under way here. One whose claim was broken no longer counts."""
+        return self._claims.get(entry.impulse) == (entry.id, entry.state.epoch)
 
     def _has_handler(self, entry: Entry) -> bool:
         assert self.app is not None
@@ -165,6 +168,7 @@ class Heartbeat:
         future = self._executor.submit(work.attempt, self.root, self.app, ticket)
         future.add_done_callback(self.on_done)
         self._running[entry.impulse] = future
+        self._claims[entry.impulse] = (entry.id, entry.state.epoch)
         self._report.started.append(entry.name)
         if future.done():
             self._reread(entry.impulse)
@@ -187,7 +191,7 @@ class Heartbeat:
         for impulse, future in list(self._running.items()):
             if not future.done():
                 continue
-            del self._running[impulse]
+            del self._running[impulse], self._claims[impulse]
             entry = self._reread(impulse)
             error = None if future.cancelled() else future.exception()
             outcome = work.SKIPPED if error or future.cancelled() else future.result()

@@ -38,7 +38,11 @@ class Workers(Executor):
                 self._pools[slot] = (pool, pool.submit(os.getpid).result())
                 if self._stopping:
                     self._signal(signal.SIGTERM)
-            return self._pools[slot][0].submit(fn, *args, **kwargs).result()
+            pool = self._pools[slot][0]
+            if not self._stopping and pool.submit(_was_signalled).result():
+                self._pools.pop(slot)[0].shutdown()  # it was told to stop, and the daemon was not
+                return self._run(fn, *args, **kwargs)
+            return pool.submit(fn, *args, **kwargs).result()
         except BrokenProcessPool:
             self._pools.pop(slot, None)
             raise
@@ -66,6 +70,10 @@ class Workers(Executor):
         self._queue.shutdown(wait, cancel_futures=cancel_futures)
         for pool, _ in self._pools.values():
             pool.shutdown(wait)
+
+
+def _was_signalled() -> bool:
+    return replay.pausing.is_set()
 
 
 def _prepare() -> None:

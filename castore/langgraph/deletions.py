@@ -4,6 +4,7 @@ A late write can only come from a process that has read or written the thread, s
 remembers the checkpoints it met. The store itself keeps no trace of what was deleted.
 """
 
+import threading
 from collections import deque
 
 from castore.storage.cache import Cache
@@ -22,6 +23,7 @@ class Witness:
         self._incarnation: str | None = None
         self._live: deque[str] = deque(maxlen=_IDS)
         self._dead: deque[str] = deque(maxlen=8 * _IDS)
+        self.turn = threading.Lock()
         self.restarted = True  # whether a run has looked for the head since the deletion
 
     def look(self, log: Log | None) -> None:
@@ -34,7 +36,9 @@ class Witness:
 
     def saw(self, log: Log, *ids: str | None) -> None:
         self.look(log)
-        self._live.extend(id for id in ids if id and id not in self._live.copy())
+        for id in ids:
+            if id and id not in self._live:
+                self._live.append(id)
 
     def admits(self, log: Log | None, ns: str, anchor: str | None, own: str | None) -> bool:
         """Whether to take a write that hangs on checkpoint `anchor`, and makes checkpoint `own`."""
@@ -42,7 +46,7 @@ class Witness:
         if anchor is None:
             self._dead = deque((id for id in self._dead.copy() if id != own), self._dead.maxlen)
             return True
-        late = anchor in self._dead.copy() and not (log and graphs.node(log, ns, anchor))
+        late = anchor in self._dead and not (log and graphs.node(log, ns, anchor))
         if late or (log is None and not self.restarted):
             self._dead.append(own or anchor)
             return False

@@ -8,11 +8,13 @@ from typing import Any
 from langchain_core.runnables import RunnableConfig
 from langgraph.checkpoint.base import BaseCheckpointSaver
 from langgraph.checkpoint.serde.base import SerializerProtocol
+from langgraph.config import get_config
 from langgraph.pregel import Pregel
 from langgraph.types import Command
 
 from castore.errors import UsageError
 from castore.langgraph import pauses, serializing
+from castore.langgraph.pauses import Graph
 from castore.langgraph.saver import CastoreSaver
 from castore.runs import gates, scopes
 from castore.runs.handlers import Arguments, Handler
@@ -24,8 +26,6 @@ from castore.storage.root import Root
 from castore.store import Store
 from castore.threads import graphs
 from castore.threads.encoding import Foreign
-
-Graph = Pregel[Any, Any, Any, Any]
 
 _ENDED_AT = "graph_checkpoint"
 
@@ -162,6 +162,11 @@ class _GraphHandler(Handler[..., Any]):
         return {key: value for key, value in values.items() if key in graph.output_channels}
 
 
+def _current_task() -> str:
+    """A node's name and task id, which LangGraph keeps across retries and resumes."""
+    return str(get_config()["configurable"]["checkpoint_ns"])
+
+
 class _Turn:
     """Decides what to invoke the graph with, until it ends or has to wait."""
 
@@ -176,7 +181,7 @@ class _Turn:
 
     def inside(self) -> Any:
         """The graph keeps its own record, so a castore step in a node is a plain call."""
-        return scopes.at(self._scope, f"turn {self._run.job.seq}")
+        return scopes.at(self._scope, f"turn {self._run.job.seq}", _current_task)
 
     def ended_at(self) -> dict[str, str | None]:
         self._run.used.update(self._run.recorded)
@@ -198,9 +203,11 @@ class _Turn:
             interrupts = self._read(lambda log: pauses.open_interrupts(run.root, log, self._serde))
             answers = {id: self._answer("interrupt", id, value) for id, value in interrupts.items()}
             answers = {id: answer for id, answer in answers.items() if answer is not gates.UNSET}
-            if not interrupts and (verdict := self._breakpoint(returned)) is not True:
-                if verdict is gates.UNSET:
-                    raise self._scope.park(self._scope.owner)
+            stops = self._breakpoints(stopped=returned and not interrupts)
+            verdicts = [self._answer("continue", id, about) for id, about in stops.items()]
+            if any(verdict is gates.UNSET for verdict in verdicts):
+                raise self._scope.park(self._scope.owner)
+            if not all(verdicts) or (returned and not interrupts and not stops):
                 return
             if returned and interrupts and not answers:
                 raise self._scope.park(self._scope.owner)
@@ -216,23 +223,13 @@ class _Turn:
             return gates.UNSET
         return self._run.load(lambda: self._run.answers[slot], "result")
 
-    def _breakpoint(self, returned: bool) -> Any:
-        """True to go on, false if the turn is over, and UNSET to wait at a static breakpoint."""
-        if not returned and not (
-            self.graph.interrupt_before_nodes
-            or self.graph.interrupt_after_nodes
-            or self._run.recorded
-        ):
-            return True
-        state = self.graph.get_state(self.config)
-        if not state.next:
-            return not returned
-        id = self._read(pauses.last_checkpoint_id)
-        if (
-            returned
-            or f"continue[{id}]" in self._run.recorded
-            or pauses.at_breakpoint(self.graph, state)
-        ):
-            answer = self._answer("continue", id, {"next": list(state.next)})
-            return answer if answer is gates.UNSET else bool(answer)
-        return True
+    def _breakpoints(self, stopped: bool) -> dict[str, Any]:
+        """Looked for before every resume, since a run can die before it has asked at one."""
+        if not stopped and not pauses.has_breakpoints(self.graph):
+            return {}
+        state = self.graph.get_state(self.config, subgraphs=True)
+        found = pauses.breakpoints(self.graph, self.graph, state)
+        unasked = any(f"continue[{id}]" not in self._run.answers for id in found)
+        if stopped and state.next and not unasked:  # in a graph that a node calls by itself
+            found[self._read(pauses.last_checkpoint_id)] = {"next": list(state.next)}
+        return found

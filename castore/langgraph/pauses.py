@@ -12,9 +12,11 @@ from castore.errors import Diverged
 from castore.langgraph import serializing
 from castore.storage.manifest import Log
 from castore.storage.reading import Reader
-from castore.storage.records import Node, Writes
+from castore.storage.records import Forked, Node, Writes
 from castore.storage.root import Root
 from castore.threads import graphs
+
+Graph = Pregel[Any, Any, Any, Any]
 
 NULL_TASK = "00000000-0000-0000-0000-000000000000"
 _TRIGGER = "branch:to:"
@@ -22,10 +24,13 @@ _TRIGGER = "branch:to:"
 
 def has_begun(log: Log) -> bool:
     """Whether the graph has taken in this turn's input."""
-    since = log.records(log.state.job)
-    return any(
-        isinstance(r, Node) or (isinstance(r, Writes) and r.task != NULL_TASK) for r in since
-    )
+    status = None
+    for each in log.records(log.state.job):
+        took = isinstance(each, Node) or (isinstance(each, Writes) and each.task != NULL_TASK)
+        if isinstance(each, Forked) or (took and status == "running"):
+            return True
+        status = each.status or status
+    return False
 
 
 def last_checkpoint_id(log: Log) -> str:
@@ -58,21 +63,39 @@ def open_interrupts(root: Root, log: Log, serde: SerializerProtocol) -> dict[str
     return shown
 
 
-def at_breakpoint(graph: Pregel[Any, Any, Any, Any], state: StateSnapshot) -> bool:
-    """Whether a run that died here had stopped for `interrupt_before` or `interrupt_after`."""
+def has_breakpoints(graph: Graph) -> bool:
+    inner = (
+        sub for node in graph.nodes.values() for sub in node.subgraphs if isinstance(sub, Pregel)
+    )
+    own = graph.interrupt_before_nodes or graph.interrupt_after_nodes
+    return bool(own) or any(map(has_breakpoints, inner))
 
+
+def breakpoints(top: Graph, graph: Graph, state: StateSnapshot) -> dict[str, Any]:
+    """The checkpoints at a static breakpoint, in subgraphs too, and their next nodes."""
+    found = {}
+    if state.next and _at_breakpoint(top, graph, state):
+        found[state.config["configurable"]["checkpoint_id"]] = {"next": list(state.next)}
+    for task in state.tasks:
+        for sub in graph.nodes[task.name].subgraphs[:1] if task.name in graph.nodes else ():
+            if isinstance(sub, Pregel) and isinstance(task.state, StateSnapshot):
+                found |= breakpoints(top, sub, task.state)
+    return found
+
+
+def _at_breakpoint(top: Graph, graph: Graph, state: StateSnapshot) -> bool:
     def hits(nodes: Any, names: tuple[str, ...]) -> bool:
         return any(name != "__start__" and (nodes == "*" or name in nodes) for name in names)
 
     if hits(graph.interrupt_before_nodes, state.next):
         return True
     if graph.interrupt_after_nodes and state.parent_config:
-        before = graph.get_state(state.parent_config)
+        before = top.get_state(state.parent_config)
         return hits(graph.interrupt_after_nodes, tuple(task.name for task in before.tasks))
     return False
 
 
-def missing_node(log: Log, graph: Pregel[Any, Any, Any, Any]) -> str | None:
+def missing_node(log: Log, graph: Graph) -> str | None:
     """A node that is next and that the graph lacks. LangGraph would end there in silence."""
     head = graphs.node(log, "", None)
     for channel in graphs.channels(head) if head else ():

@@ -27,7 +27,6 @@ from castore.langgraph.deletions import witness
 from castore.storage import access
 from castore.storage.config import positive
 from castore.storage.manifest import Log
-from castore.storage.packing import Plain
 from castore.storage.reading import Reader
 from castore.storage.records import Node, Writes
 from castore.store import Store
@@ -174,31 +173,25 @@ class CastoreSaver(BaseCheckpointSaver[Any]):
 
         def write(log: Log) -> None:
             parent = graphs.node(log, ns, parent_id) if parent_id else None
-            inherited = self._inherited(log, parent, unchanged)
+            inherited = self._inherited(log, parent, unchanged) if parent else {}
             rest = [c for c in values if c not in new_versions and c not in inherited]
-            everything: dict[str, Plain] = plains | serializing.dump_channels(serde, values, rest)
+            everything = plains | serializing.dump_channels(serde, values, rest) if rest else plains
             record = graphs.new_node(ns, id, parent_id, merged, {*values, *inherited})
             graphs.put_node(self._root, log, record, everything, parent, inherited.values())
             if self._keep_last and not ns:
                 retention.keep_up(self._root, log.name, log.state, self._keep_last)
 
         def finish() -> RunnableConfig:
-            under = graphs.new_node(ns, id, None, merged, ()).under
+            under = graphs.new_node(ns, id, None, merged, ()).under if ns else None
             self._write(str(thread_id), ns if parent_id else "", parent_id or under, id, write)
             return serializing.config_of(thread_id, ns, id)
 
         return finish
 
-    def _inherited(
-        self, log: Log, parent: Node | None, versions: Mapping[str, Any]
-    ) -> dict[str, str]:
+    def _inherited(self, log: Log, parent: Node, versions: Mapping[str, Any]) -> dict[str, str]:
         """The parent's channels that are at the same version here, and their keys."""
-        held = (
-            {c: key for c, key in graphs.channels(parent).items() if c in versions}
-            if parent
-            else {}
-        )
-        if not parent or not held:
+        held = {c: key for c in versions if (key := graphs.key_of(c)) in parent.values}
+        if not held:
             return {}
         reader = Reader(log, self._root.values)
         frame = serializing.load(self.serde, reader, reader.locate(parent, graphs.FRAME))
@@ -219,7 +212,8 @@ class CastoreSaver(BaseCheckpointSaver[Any]):
             write(log)
             seen.saw(log, anchor, own)
 
-        access.using(self._root, name, admitted)
+        with seen.turn:  # in turn, a task's writes can refer to the checkpoint put just before
+            access.using(self._root, name, admitted)
 
     def put_writes(
         self,

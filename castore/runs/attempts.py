@@ -1,12 +1,13 @@
 """One attempt at a run: claim it, replay and continue its handler, record the outcome."""
 
 import inspect
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 from castore.errors import Busy, Diverged, Error, UsageError, Waiting
-from castore.runs import outcomes, scopes, staging
+from castore.runs import outcomes, resolutions, scopes, staging
 from castore.runs.handlers import Arguments, Handler
 from castore.runs.replay import Parked, Run
 from castore.runs.scopes import Scope
@@ -106,6 +107,7 @@ def _resume(order: Order, log: Log) -> Run | Finished:
     root = order.root
     with leased(root, log) as lease:
         order.add_to(log)
+        resolutions.take(root, log)
         outcomes.record_death(root, log)
         if log.state.unsettled:
             raise outcomes.held(root, log)
@@ -127,6 +129,7 @@ def start_due(root: Root, log: Log, incarnation: str, attempt: int, due_by: floa
 
     try:
         with leased(root, log) as lease:
+            resolutions.take(root, log)
             if access.commit(root, log, lambda s: _attempt(s) if still_due(s) else None):
                 return Run(root, log, lease)
             outcomes.hold_unsettled(root, log, "its worker stopped inside it")
@@ -191,8 +194,7 @@ async def aexecute(run: Run, handler: AnyHandler) -> Any:
             finally:
                 # Steps that a failure or a gate left running in other tasks get to finish.
                 run.closed = True
-                task = asyncio.current_task()
-                while run.in_flight and task and not task.cancelling():
+                while run.in_flight and not isinstance(sys.exception(), asyncio.CancelledError):
                     await asyncio.sleep(0.005)
                 await holder.aclose()
         except BaseException as raised:

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import Any, Generic, TypeVar
 
 from castore import units
-from castore.runs import scopes, steps
+from castore.runs import calls, execution, scopes, steps
 from castore.runs.replay import FRESH, scope_of
 from castore.storage import records as r
 from castore.storage.packing import Plain
@@ -25,7 +25,7 @@ class Fresh(Generic[T]):
     ) -> None:
         self._fetch: Callable[[], T] = lambda: function(*args, **kwargs)
         self._is_async = steps.is_async(function)
-        self._spec = steps.Spec(FRESH + steps.name_of(function))
+        self._spec = calls.Spec(FRESH + steps.name_of(function))
         self._arguments = {"args": args, "kwargs": kwargs} if kwargs else list(args)
         self._max_age_s = max_age_s
         self._last: str | None = None  # the slot of the latest get
@@ -49,13 +49,13 @@ class Fresh(Generic[T]):
             get.fetched = last.fetched
             work = self._reuse(get, last.slot)
         self._last = get.slot
-        result: T = (steps.run_async if self._is_async else steps.run_sync)(get, work)  # type: ignore[assignment]
+        result: T = (execution.run_async if self._is_async else execution.run_sync)(get, work)  # type: ignore[assignment]
         return result
 
     def _is_stale(self, record: r.Step) -> bool:
         return record.fetched is not None and clock.now() - record.fetched > self._max_age_s
 
-    def _reuse(self, get: steps.Call, slot: str) -> Callable[[], Any]:
+    def _reuse(self, get: calls.Call, slot: str) -> Callable[[], Any]:
         def load() -> Any:
             return get.run.load(lambda: get.run.recorded[slot], "result")
 
@@ -65,7 +65,7 @@ class Fresh(Generic[T]):
         return aload if self._is_async else load
 
 
-class _Get(steps.Call):
+class _Get(calls.Call):
     fetched: float | None = None
 
     def followed(self) -> bool:

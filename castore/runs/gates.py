@@ -4,7 +4,7 @@ from typing import Any
 
 from castore import units
 from castore.errors import TimedOut, UsageError
-from castore.runs import scopes, steps
+from castore.runs import calls, scopes
 from castore.runs.replay import Parked, Run
 from castore.storage import records as r
 from castore.storage.packing import Plain
@@ -27,7 +27,7 @@ def ask(
         raise UsageError(f"a gate's name is text, not {name!r:.60}", hint='ask("approve", ...)')
     scope = scopes.handler_scope("ask()")
     timeout_s = None if timeout is None else units.seconds(timeout, "timeout")
-    digest, shown = steps.fingerprint(scope, payload, f"the payload of {name!r}")
+    digest, shown = calls.fingerprint(scope, payload, f"the payload of {name!r}")
     fallback = {} if default is UNSET else {"result": encoding.encode(default, "the default")}
     question = {"question": encoding.encode(payload, "the payload")}
     slot = _pass(

@@ -5,7 +5,7 @@ from collections.abc import Awaitable, Callable, Coroutine, Iterable, Iterator
 from contextlib import contextmanager, nullcontext
 from typing import Any, TypeVar, overload
 
-from castore.runs import scopes, steps
+from castore.runs import calls, scopes, steps
 from castore.runs.replay import Parked
 from castore.runs.scopes import Caught, Scope
 from castore.storage import config
@@ -43,7 +43,7 @@ class _Fan:
         if parent:
             name = steps.name_of(function)
             self.slot, self.moment = parent.enter(
-                name, lambda: steps.fingerprint(parent, items, "map's items")[0], mark="*"
+                name, lambda: calls.fingerprint(parent, items, "map's items")[0], mark="*"
             )
             if parent.unconfirmed and parent.run.lease:
                 parent.confirm(self.slot, name)

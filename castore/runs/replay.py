@@ -1,7 +1,7 @@
 """One attempt's view of its run: what is recorded, and the fenced way to record more."""
 
 import threading
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, TypeVar
 
 from castore.errors import Conflict, Diverged
@@ -36,6 +36,8 @@ class Run:
         self.root, self.log, self.lease = root, log, lease
         self.name, self.id = log.name, log.header.id
         self.attempt = log.state.attempt
+        if lease:
+            lease.attempt = self.attempt
         self.job = log.get(log.state.job, r.Stage)
         self.used: set[str] = set()
         self.waiting: list[r.Ask] = []
@@ -43,7 +45,8 @@ class Run:
         self.closed = False
         self.fatal: BaseException | None = None
         self.blame: dict[int, tuple[BaseException, str, bool]] = {}  # error, slot, recorded
-        self.in_flight = 0
+        self.in_flight: set[str] = set()
+        self.turnstile: Any = None  # orders async replays; made by the first of them
         self.spent: dict[int, float] = {}
         self.mutex = threading.RLock()
         self._names_checked = False
@@ -62,6 +65,7 @@ class Run:
                 for slot in record.forget:
                     self.recorded.pop(slot, None)
                     self.answers.pop(slot, None)
+        self._before_gate = _task_calls_before_a_gate(self.recorded.values())
         self._by_call = {(each.name, each.digest): slot for slot, each in self.recorded.items()}
 
     def _note(self, record: r.Call) -> None:
@@ -80,10 +84,11 @@ class Run:
                 raise Conflict(
                     f"thread {self.name!r} was deleted while it ran", hint="stop this worker"
                 )
-            with self.mutex:
-                replaced, self.log = log.generation != self.log.generation, log
-                if replaced:
-                    self._load()
+            if log is not self.log:
+                with self.mutex:
+                    replaced, self.log = log.generation != self.log.generation, log
+                    if replaced:
+                        self._load()
             return work(log)
 
         try:
@@ -125,6 +130,7 @@ class Run:
         if self.lease is None or pausing.is_set():
             self.paused = True
             raise Parked
+        self._with_log(self._fence)  # an ousted worker must not even start the next step
 
     def check_names(self) -> None:
         """A renamed step must stop the run before its work is done again under the new name."""
@@ -139,8 +145,20 @@ class Run:
     def check_not_moved(self, name: str, digest: str, slot: str) -> None:
         """Likewise a recorded call that the code has moved into or out of a map or a task."""
         old = self._by_call.get((name, digest), slot)
-        if _family(old) != _family(slot) and old not in self.used and _family(old) not in self.used:
+        if (
+            old != slot
+            and _family(old) != _family(slot)
+            and old not in self.used
+            and _family(old) not in self.used
+        ):
             raise self.diverged(f"recorded {old!r}, which the code now calls as {slot!r}", old)
+        earlier = self._before_gate.get((scope_of(slot), name), []) if "@" in slot else []
+        while earlier and earlier[-1] in self.used:
+            earlier.pop()
+        if earlier:
+            raise self.diverged(
+                f"recorded {name!r} with other arguments than a task has now", earlier[-1]
+            )
 
     def unused(self) -> list[r.Step | r.Ask]:
         with self.mutex:
@@ -171,7 +189,8 @@ class Run:
             return access.commit(self.root, log, lambda state: decide(log, state))
 
         def decide(log: Log, state: State) -> R | None:
-            self._fence(log, state)
+            assert self.lease is not None
+            self.lease.check(log)
             if adjust and not adjust(state):
                 return None
             while self.spent:
@@ -184,14 +203,10 @@ class Run:
                 self._note(written)
         return written
 
-    def _fence(self, log: Log, state: State) -> None:
+    def _fence(self, log: Log) -> None:
         assert self.lease is not None
+        log.refresh()
         self.lease.check(log)
-        if (state.attempt, state.status) != (self.attempt, "running"):
-            raise Conflict(
-                f"thread {self.name!r} is {state.status} now, so this attempt may not write",
-                hint=f"`castore log {quoted(self.name)}` shows who changed it",
-            )
 
 
 def scope_of(slot: str) -> str:
@@ -202,3 +217,18 @@ def scope_of(slot: str) -> str:
 def _family(slot: str) -> str:
     """The outermost map that a slot is in; else whether it is a task's or the handler's own."""
     return slot.partition("/")[0] if "/" in slot else "@" * ("@" in slot)
+
+
+def _task_calls_before_a_gate(records: Iterable[r.Call]) -> dict[tuple[str, str], list[str]]:
+    """Tasks' calls go by their arguments, so changed arguments look like a new call. But where
+    the handler itself went on to a gate, every call that its tasks made before that is known."""
+    found: dict[tuple[str, str], list[str]] = {}
+    since_gate: dict[str, list[r.Call]] = {}
+    for record in records:
+        scope = scope_of(record.slot)
+        if "@" in record.slot.removeprefix(scope):
+            since_gate.setdefault(scope, []).append(record)
+        elif isinstance(record, r.Ask):
+            for call in since_gate.pop(scope, ()):
+                found.setdefault((scope, call.name), []).append(call.slot)
+    return found

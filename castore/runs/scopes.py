@@ -5,6 +5,7 @@ Each item of a map has its own numbering: `fetch*1/7/parse#1`. Other tasks and t
 fixed order, so their calls go by their arguments: `parse@1f0c…#1`.
 """
 
+import functools
 import os
 import sys
 import threading
@@ -12,14 +13,14 @@ import warnings
 import weakref
 from collections import Counter
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from blake3 import blake3
 
-from castore.errors import Diverged, UsageError
+from castore.errors import Diverged, Fatal, UsageError
 from castore.runs.replay import Parked, Run
 from castore.storage import records as r
 from castore.text import storable
@@ -64,7 +65,7 @@ class Scope:
             raise self.run.fatal
         with self.run.mutex:
             moment = self._now()
-            if any(moment.caller in (self.owner, caller) for caller in self.parked):
+            if self.parked and any(moment.caller in (self.owner, caller) for caller in self.parked):
                 raise Parked  # a `finally` block: its steps wait for the run to come back
             stem = _escaped(name) + ("" if key is None else f"[{_escaped(key)}]")
             if key is None and moment.caller is not self.owner:
@@ -77,6 +78,8 @@ class Scope:
                 self.prefix + stem + ("" if key is not None and number == 1 else f"{mark}{number}")
             )
             self.run.used.add(slot)
+            if not self.caught:
+                return slot, moment
             passed = [each for each in self.caught if self._follows(moment, each.moment)]
             self.caught = [each for each in self.caught if each not in passed]
         for each in passed:
@@ -106,7 +109,8 @@ class Scope:
                 Diverged(
                     f"thread {self.run.name!r} calls {name!r} alike from two tasks or threads, "
                     "so a resume could not tell whose result is whose",
-                    hint="pass an argument that tells them apart, or use castore.map",
+                    hint="pass an argument that tells them apart, use castore.map, or make the "
+                    "step async in place of calling it through to_thread",
                 )
             )
         self._last_call[stem] = moment
@@ -135,34 +139,35 @@ class Scope:
             self.caught.pop(0).record()
 
 
+@functools.lru_cache(maxsize=1024)
 def _escaped(text: str) -> str:
     """Short, and free of the characters that give a slot its structure."""
     if len(text) > 120:
         text = f"{text[:80]}…{blake3(text.encode(errors='surrogatepass')).hexdigest(12)}"
-    for character in "%/#@*[]\\":
-        text = text.replace(character, f"%{ord(character):02X}")
-    return storable(text)
+    return storable(text.translate({ord(c): f"%{ord(c):02X}" for c in "%/#@*[]\\"}))
 
 
 def _caller() -> Any:
-    if asyncio := sys.modules.get("asyncio"):
-        with suppress(RuntimeError):
-            if task := asyncio.current_task():
-                return task
+    asyncio = sys.modules.get("asyncio")
+    if asyncio and asyncio._get_running_loop() and (task := asyncio.current_task()):
+        return task
     return threading.current_thread()
 
 
 class Position(NamedTuple):
     scope: Scope
     step: str | None = None  # the slot of the step that is executing
+    node: Callable[[], str] | None = None  # inside a graph: tells which of its tasks is calling
 
 
 position: ContextVar[Position | None] = ContextVar("castore_position", default=None)
 
 
 @contextmanager
-def at(scope: Scope, step: str | None = None) -> Iterator[None]:
-    token = position.set(Position(scope, step))
+def at(
+    scope: Scope, step: str | None = None, node: Callable[[], str] | None = None
+) -> Iterator[None]:
+    token = position.set(Position(scope, step, node))
     try:
         yield
     finally:
@@ -179,9 +184,14 @@ def running(run: Run) -> Iterator[Scope]:
         _active.discard(run)
 
 
-def recording_scope(name: str) -> Scope | None:
+def recording_scope(name: str, once: bool = False) -> Scope | None:
     """Where a call is to be recorded; None if it is a plain call."""
     here = position.get()
+    if here and here.node and once:
+        raise Fatal(
+            f"the `once` step {name!r} was called in a graph's node, which a retry runs again",
+            hint="call it from a handler, or guard the effect with castore.idempotency_key()",
+        )
     if here and here.step is not None:
         return None
     if here and (here.scope.run in _active or here.scope.run.closed):
@@ -218,7 +228,8 @@ def handler_scope(what: str) -> Scope:
 def idempotency_key() -> str:
     """A key for the current step that is the same in every attempt, and for no other step."""
     here = _here("idempotency_key()")
-    return blake3(f"{here.scope.run.id}\n{here.step or here.scope.prefix}".encode()).hexdigest(16)
+    where = (here.step or here.scope.prefix) + (here.node() if here.node else "")
+    return blake3(f"{here.scope.run.id}\n{where}".encode()).hexdigest(16)
 
 
 @dataclass(frozen=True)

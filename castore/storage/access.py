@@ -95,7 +95,7 @@ def create(
     with root.name_lock(impulse), ExitStack() as ordering:
         if found := names.resolve(root, impulse):
             return found[1], False
-        count = ordering.enter_context(counter(root))
+        count = ordering.enter_context(counter(root, durable=fill is not None))
         header = Header(
             storable(name, len(name)), host.token(), count.next_seq(), count.beat, layout.FORMAT
         )

@@ -1,13 +1,16 @@
 """Blob files: zstd frames named by the BLAKE3 of their contents, shared through the pool."""
 
 import errno
+import stat
 import threading
 from contextlib import suppress
 
 import zstandard
 from blake3 import blake3
 
+from castore.errors import Damaged
 from castore.storage import layout
+from castore.storage.cache import Cache
 from castore.storage.manifest import Log, damaged
 from castore.storage.root import Root
 from castore.system import fs
@@ -25,6 +28,7 @@ class _Codecs(threading.local):
 
 
 _codecs = _Codecs()
+_sound: Cache[tuple[str, int, int, int], bool] = Cache(20_000)  # files that were seen to be whole
 
 
 def digest_of(data: bytes) -> str:
@@ -75,6 +79,35 @@ def _read(log: Log, digest: str) -> tuple[bytes, bytes]:
     return data, frame
 
 
+def _identity(log: Log, digest: str) -> tuple[str, int, int, int] | None:
+    found = log.folder.stat(path_in(log, digest))
+    if found is None or not stat.S_ISREG(found.st_mode):
+        return None
+    return digest, found.st_dev, found.st_ino, found.st_mtime_ns
+
+
+def _vouch(log: Log, digest: str) -> None:
+    if identity := _identity(log, digest):
+        _sound.put(identity, True)
+
+
+def require_sound(log: Log, digest: str) -> None:
+    """Read a blob before anything new rests on it, once for each process."""
+    identity = _identity(log, digest)
+    if identity is None or not _sound.get(identity):
+        read(log, digest)
+        _vouch(log, digest)
+
+
+def set_aside(root: Root, log: Log, name: str) -> str:
+    """Move a damaged blob to quarantine, and take it out of the pool."""
+    path, pooled = f"{layout.blobs(log.generation)}/{name}", f"{layout.POOL}/{name}"
+    ours, theirs = log.folder.stat(path), root.dir.stat(pooled)
+    if ours and theirs and ours.st_ino == theirs.st_ino:
+        root.dir.unlink(pooled)
+    return root.set_aside(log.impulse, path, log.folder)
+
+
 class BlobWriter:
     """Adds blobs to one generation of a thread. They are durable after `sync`."""
 
@@ -94,13 +127,18 @@ class BlobWriter:
         """Store a blob unless the thread has it. Returns the bytes that the thread gained."""
         folder, path = self._log.folder, path_in(self._log, digest)
         if folder.is_file(path):
-            return 0
+            try:
+                require_sound(self._log, digest)
+                return 0
+            except Damaged:  # writing it again also mends the checkpoints that had it
+                set_aside(self._root, self._log, layout.blob(digest))
         pooled = f"{layout.POOL}/{layout.blob(digest)}"
         large = len(data) >= _POOL_MIN_BYTES
         if large and (size := self._link_pooled(pooled, path, data)):
             return size
         frame = frame or compress(data)
         self._publish(path, frame)
+        _vouch(self._log, digest)
         if large:
             with suppress(OSError):  # sharing is best effort
                 folder.link(path, self._root.dir, pooled)
@@ -130,6 +168,7 @@ class BlobWriter:
     def adopt(self, source: Log, digest: str) -> int:
         """Take a blob from another thread or generation, by link where that works."""
         theirs, path = path_in(source, digest), path_in(self._log, digest)
+        require_sound(source, digest)
         try:
             if not source.folder.link(theirs, self._log.folder, path):
                 return 0

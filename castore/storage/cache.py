@@ -26,12 +26,11 @@ class Cache(Generic[K, V]):
         self._weight = 0
 
     def get(self, key: K) -> V | None:
-        with self._mutex:
-            entry = self._entries.get(key)
-            if entry is None:
-                return None
+        try:  # no mutex: each of these is atomic, and losing a race is only a miss
             self._entries.move_to_end(key)
-            return entry[0]
+            return self._entries[key][0]
+        except KeyError:
+            return None
 
     def put(self, key: K, value: V, weight: int = 1) -> None:
         with self._mutex:

@@ -115,6 +115,8 @@ def age(value: object, what: str) -> float:
     """An age that deletes data needs its unit: `30` is as likely to mean days as seconds."""
     if re.fullmatch(r"[0-9.]+", str(value).strip()):
         raise _wrong(value, what, f'the unit too, such as "{value} days"')
+    if re.fullmatch(r"[0-9.]+\s*m", str(value).strip().lower()):
+        raise _wrong(value, what, '"min" for minutes, or a number of days for months')
     return units.seconds(value, what)
 
 

@@ -36,9 +36,14 @@ def parse(data: bytes) -> tuple[int, int] | None:
 
 
 @contextmanager
-def counter(root: Root) -> Iterator[Counter]:
-    """The counter, locked. Take no other lock while holding it, but on a file nobody can see."""
-    with root.dir.open(layout.COUNTER, fs.SYNCED | fs.CREATE) as file:
+def counter(root: Root, *, durable: bool = True) -> Iterator[Counter]:
+    """The counter, locked. Take no other lock while holding it, but on a file nobody can see.
+
+    A thread with no handler needs no `durable` number. Its number only ranks it against a later
+    thread of the same name, and deleting it makes the counter durable at that number.
+    """
+    mode = fs.SYNCED if durable or root.dir.network else fs.UPDATE
+    with root.dir.open(layout.COUNTER, mode | fs.CREATE) as file:
         try:
             file.lock()
             yield Counter(root, file)

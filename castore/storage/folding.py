@@ -10,19 +10,22 @@ from castore.storage.records import Record, State
 
 V = TypeVar("V")
 
+_UPKEEP = (r.Move, r.Pruned, r.Notified)  # these do not make a thread any younger
+
 
 def fold(before: State, record: Record, length: int) -> State:
     """The state after a record of `length` bytes. `before` is left as it was, for its readers."""
-    if isinstance(record, r.Summary | r.Seal):
+    kind = type(record)
+    if kind is r.Summary or kind is r.Seal:
         return before
     state = replace(before, size=before.size + length + record.stored)
     if record.op > state.op:
         state.op = record.op
-    if not isinstance(record, r.Move | r.Pruned | r.Notified):
+    if kind not in _UPKEEP:
         state.time = record.time
     if record.status:
         _change_status(state, record, record.status)
-    if isinstance(record, r.Node | r.Writes):
+    if isinstance(record, (r.Node, r.Writes)):
         _fold_graph(state, record)
     elif isinstance(record, r.Call):
         _fold_call(state, record)
@@ -52,6 +55,8 @@ def _change_status(state: State, record: Record, status: r.Status) -> None:
 def _fold_graph(state: State, record: r.Node | r.Writes) -> None:
     """`writes` is complete for each id in it: the head, and ids above any that was put."""
     state.shape = "graph"
+    if record.status:  # the graph was driven without its handler, past any question of that
+        state.asked = {}
     if isinstance(record, r.Writes):
         if not record.ns and (record.id in state.writes or record.id > state.top):
             state.writes = {
@@ -62,14 +67,12 @@ def _fold_graph(state: State, record: r.Node | r.Writes) -> None:
         known = record.id > state.top
         early = state.writes.get(record.id, [])
         state.top = max(state.top, record.id)
-        if record.again or record.hidden:
-            state.writes = {id: at for id, at in state.writes.items() if id > state.top}
-            return
-        state.head = record.at
-        state.checkpoints += 1
         state.writes = {id: at for id, at in state.writes.items() if id > state.top}
-        if known:
-            state.writes[record.id] = early
+        if not record.again and not record.hidden:
+            state.head = record.at
+            state.checkpoints += 1
+            if known:
+                state.writes[record.id] = early
 
 
 def _fold_call(state: State, record: r.Call) -> None:
@@ -98,6 +101,7 @@ def _fold_other(state: State, record: Record) -> None:
         case r.Pin(target=int(target)):
             state.pins = {**state.pins, record.name: target}
         case r.Stage():
+            state.asked = {} if state.shape == "graph" else state.asked
             state.shape = state.shape or "run"
             state.path, state.job, state.failures, state.outcome = record.path, record.at, 0, 0
         case r.Attempt():
@@ -121,4 +125,4 @@ def _fold_other(state: State, record: Record) -> None:
 
 
 def _without(mapping: Mapping[str, V], *keys: str) -> dict[str, V]:
-    return {key: value for key, value in mapping.items() if key not in keys}
+    return {key: value for key, value in mapping.items() if key not in keys} if mapping else {}

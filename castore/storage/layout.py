@@ -1,5 +1,6 @@
 """Every path in a store, relative to its `bonds/` folder."""
 
+import functools
 import re
 from typing import NamedTuple
 
@@ -49,6 +50,11 @@ def impulse_of(name: str) -> str:
             f"a thread's name is text of up to {NAME_MAX_CHARS:,} characters, not {name!r:.60}",
             hint="pass a shorter name, or str() of a number",
         )
+    return _escaped(name)
+
+
+@functools.lru_cache(maxsize=256)
+def _escaped(name: str) -> str:
     if _PLAIN_NAME.fullmatch(name):
         return name
     readable = re.sub(r"[^A-Za-z0-9_-]+", "_", name[:60]).lstrip("-") or "_"

@@ -16,7 +16,7 @@ from castore.text import quoted
 
 R = TypeVar("R", bound=Record)
 
-_SUMMARY_EVERY_RECORDS = 64
+_SUMMARY_EVERY_RECORDS = 100
 _SUMMARY_EVERY_BYTES = 2**20
 _SUMMARY_START = b'\n{"kind":"summary"'
 _RECORD_CACHE_BYTES = 512 * 1024
@@ -102,22 +102,22 @@ class Log:
 
     def append(self, record: R) -> R:
         """Write a record durably, under the exclusive lock."""
-        at = self.size + (len(lines.TEAR_MARK) if self.size > self.end else 0)
-        batch: list[tuple[lines.Line, bytes]] = []
-        previous = self.sum
-        self._stamp(record)
-        records: list[Record] = [*self._summary_if_due(record), record]
-        for each in records:
-            each.at, each.prev = at, previous
-            data, previous = lines.encode(each)
-            batch.append((lines.Line(at, at + len(data), each, previous), data))
-            at += len(data)
+        grown = self.end - self._summary_at
+        due = self._since_summary >= _SUMMARY_EVERY_RECORDS or grown >= _SUMMARY_EVERY_BYTES
+        if due and grown >= 8 * self._summary_bytes and not isinstance(record, Seal):
+            # In a write of its own: a tear may only ever touch the last line.
+            self._append(Summary(self.state, self._summary_at))
+        return self._append(record)
+
+    def _append(self, record: R) -> R:
         mark = lines.TEAR_MARK if self.size > self.end else b""
+        self._stamp(record)
+        record.at, record.prev = self.size + len(mark), self.sum
+        data, checksum = lines.encode(record)
         try:
-            self._write(mark + b"".join(data for _, data in batch))
-            for line, _ in batch:
-                self._take(line)
-            self.size = at
+            self._write(mark + data)
+            self.size = record.at + len(data)
+            self._take(record, self.size, checksum)
         except BaseException:
             # The cache may hold bytes that the disk refused. Trust neither it nor this object.
             with suppress(OSError):
@@ -135,28 +135,19 @@ class Log:
         record.time = record.time or clock.now()
         record.path = record.path or self.state.path
 
-    def _summary_if_due(self, record: Record) -> list[Record]:
-        grown = self.end - self._summary_at
-        due = self._since_summary >= _SUMMARY_EVERY_RECORDS or grown >= _SUMMARY_EVERY_BYTES
-        if not due or grown < 8 * self._summary_bytes or isinstance(record, Seal):
-            return []
-        state = self.state
-        return [Summary(state, self._summary_at, op=state.op, path=state.path, time=record.time)]
-
-    def _take(self, line: lines.Line) -> None:
-        record, length = line.record, line.end - line.at
-        assert record is not None
+    def _take(self, record: Record, end: int, checksum: str) -> None:
+        length = end - record.at
         self._since_summary += 1
-        if isinstance(record, Summary):
-            self._summary_at, self._summary_bytes, self._since_summary = line.at, length, 0
+        if record.values:
+            self._records.put(record.at, record, length)
+        elif isinstance(record, Summary):
+            self._summary_at, self._summary_bytes, self._since_summary = record.at, length, 0
         elif isinstance(record, Seal):
             self.seal = record
-        elif isinstance(record, Header) and not line.at:
+        elif isinstance(record, Header) and not record.at:
             self.header, self.name = record, record.full_name
-        else:
-            self._records.put(line.at, record, length)
         self.state = fold(self.state, record, length)
-        self.end, self.sum = line.end, line.sum
+        self.end, self.sum = end, checksum
 
     def _catch_up(self) -> None:
         found = self.file.stat()
@@ -188,7 +179,7 @@ class Log:
             if fault := lines.chain_fault(line, self.sum):
                 raise self.damage_at(line.at, fault)
             if line.record:
-                self._take(line)
+                self._take(line.record, line.end, line.sum)
 
     def _read_header(self) -> None:
         line = self._line_at(0)
@@ -200,7 +191,7 @@ class Log:
                 f"this castore reads up to {layout.FORMAT}",
                 hint="upgrade castore",
             )
-        self._take(line)
+        self._take(line.record, line.end, line.sum)
 
     def _skip_to_summary(self, size: int) -> None:
         """Start from the last whole summary, so that opening costs the same at any length."""
@@ -213,7 +204,7 @@ class Log:
                 line = self._line_at(start + found + 1)
                 if isinstance(line.record, Summary) and line.record.at == line.at:
                     self.state = line.record.state
-                    self._take(line)
+                    self._take(line.record, line.end, line.sum)
                     return
             stop, window = start, min(window * 2, 2**22)
 

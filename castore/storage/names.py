@@ -2,7 +2,7 @@
 
 from contextlib import suppress
 
-from castore.storage import layout, survey
+from castore.storage import layout, survey, twins
 from castore.storage.layout import Place
 from castore.storage.manifest import Log, Moved, damaged
 from castore.storage.root import Root
@@ -50,12 +50,12 @@ def peek(root: Root, impulse: str) -> Log | None:
     return found[1] if found else None
 
 
-def open_folder(folder: fs.Dir, impulse: str, *, fresh: bool = False) -> Log:
-    """Open the highest generation in a folder. Raises Moved if it is sealed, or there is none."""
-    generations = layout.generations(folder.names(fresh=fresh))
-    if not generations:
+def open_folder(folder: fs.Dir, impulse: str) -> Log:
+    """Open a folder's current generation. Raises Moved if it is sealed, or there is none."""
+    generation = twins.current_generation(folder, fresh=False)
+    if generation is None:
         raise Moved
-    log = Log.attach(folder, layout.manifest(generations[-1]), impulse, generations[-1])
+    log = Log.attach(folder, layout.manifest(generation), impulse, generation)
     log.refresh()
     return log
 
@@ -79,20 +79,30 @@ def _read_name(root: Root, impulse: str) -> Place | None:
 
 
 def locate(root: Root, impulse: str) -> Place | None:
-    """Where the folder is, under the name lock. A name with no folder anywhere is removed."""
+    """Where the folder is, under the name lock. A name that a crash left dangling is removed."""
     claimed = claimed_place(root, impulse)
     if claimed is None:
         return None
     for place in claimed.alternatives():
-        if root.dir.probe(place.path) and root.dir.is_dir(place.path):
-            if root.dir.names(place.path, fresh=True):
-                if place.area == layout.STALLED and claimed.area == layout.AGENDA:
-                    root.dir.sync(place.parent)
-                    retarget(root, place)
-                return place
-            root.dir.rmdir(place.path)  # left by a probe
+        exists = root.dir.probe(place.path) and root.dir.is_dir(place.path)
+        if exists and root.dir.names(place.path, fresh=True):  # a probe may leave an empty one
+            if place.area == layout.STALLED and claimed.area == layout.AGENDA:
+                root.dir.sync(place.parent)
+                retarget(root, place)
+            return place
+    if is_lost(root, claimed):
+        raise damaged(impulse, f"{claimed.path} is missing or empty")
     root.dir.unlink(layout.name_link(impulse))
     return None
+
+
+def is_lost(root: Root, claimed: Place) -> bool:
+    """Whether a name with no manifest is a loss, and not the work of a create or a delete."""
+    for entry in root.dir.names(layout.TEMP, fresh=True):
+        if layout.owner_of(entry) == claimed.impulse and entry.endswith(".deleted"):
+            return False
+    emptied = not root.dir.network and root.dir.is_dir(claimed.path)
+    return claimed.area != layout.AGENDA or emptied
 
 
 def resolve(root: Root, impulse: str) -> tuple[Place, Log] | None:
@@ -101,10 +111,10 @@ def resolve(root: Root, impulse: str) -> tuple[Place, Log] | None:
     if place is None:
         return None
     folder = root.dir.enter(place.path)
-    while generations := layout.generations(folder.names(fresh=True)):
-        entry = layout.manifest(generations[-1])
+    while (generation := twins.current_generation(folder)) is not None:
+        entry = layout.manifest(generation)
         folder.probe(entry)
-        log = Log.attach(folder, entry, impulse, generations[-1])
+        log = Log.attach(folder, entry, impulse, generation)
         try:
             log.refresh()
             return place, log
@@ -117,7 +127,9 @@ def resolve(root: Root, impulse: str) -> tuple[Place, Log] | None:
                 return None
             if not folder.probe(moved.seal.next):
                 raise damaged(log.name, "its newest generation is missing") from None
-            folder.link(moved.seal.next, folder, layout.manifest(log.generation + 1))
+            folder.link(moved.seal.next, folder, layout.manifest(generation + 1))
+            if twins.current_generation(folder) == generation:
+                raise damaged(log.name, "another manifest is in its next one's way") from None
             folder.sync()
     raise damaged(impulse, f"{place.path} holds no manifest")
 

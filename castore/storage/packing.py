@@ -1,8 +1,7 @@
 """From a value's bytes to a recipe: a reference, a delta, an inline blob or chunks."""
 
-from collections import deque
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import TYPE_CHECKING, NamedTuple, Self
+from typing import NamedTuple, Self
 
 import msgspec
 from blake3 import blake3
@@ -10,29 +9,26 @@ from msgspec.structs import replace
 
 from castore.errors import Damaged
 from castore.storage import blobs, delta
+from castore.storage.blob_queue import BlobQueue
 from castore.storage.chunking import CHUNK_MIN_BYTES, Buffer, chunks
-from castore.storage.manifest import Draft, Log
+from castore.storage.manifest import Log
 from castore.storage.reading import SPLICED_MAX_BYTES, Reader, Stored
 from castore.storage.records import Record, Value
 from castore.storage.root import Root
-from castore.system import fs
-
-if TYPE_CHECKING:
-    from concurrent.futures import Future, ThreadPoolExecutor
 
 STREAM_MIN_BYTES = 4 * 2**20
 
 _TINY_BYTES = 40  # repeating this costs no more than referring to it
-_RAW_BYTES = 160  # compressing this gains nothing
+RAW_BYTES = 400  # compressing this gains too little for its time
+_HASHED_BYTES = 4096  # below this, the checksum of its line vouches for an inline value
 _READABLE_BYTES = 1024
-_DELTA_MIN_BYTES = 256
+_SOURCE_MIN_BYTES = 128
 _INLINE_BYTES_PER_RECORD = 4 * 2**20
 _LISTED_BLOBS_MAX = 16
-_WRITERS = 4
-# Every 32nd delta is taken against the value 32 back, and every 1,024th against the one 1,024
-# back. So a chain is under 100 deep, and a byte is stored at most once for each level.
-_SKIPS = (1024, 32)
-_DELTAS_MAX = 32 * 1024
+# Every 64th delta is taken against the value 64 back, and every 4,096th against the one 4,096
+# back. So a chain is under 200 deep, and a byte is stored at most once for each level.
+_SKIPS = (4096, 64)
+_DELTAS_MAX = 64 * 4096
 
 
 class Plain(NamedTuple):
@@ -53,32 +49,33 @@ class Packer:
         self.stored = 0
         self._root, self._log = root, log
         self._inline_left = _INLINE_BYTES_PER_RECORD
-        self._blobs = blobs.BlobWriter(root, log)
-        self._seen: set[str] = set()
-        self._pool: ThreadPoolExecutor | None = None
-        self._writes: deque[Future[int]] = deque()
+        self._files: BlobQueue | None = None
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, _: object, error: BaseException | None, __: object) -> None:
-        try:
-            if error is None:
-                self._drain(0)
-                self._blobs.sync()
-        except OSError as failure:
-            error = failure
-            raise
-        finally:
-            if self._pool:
-                self._pool.shutdown(cancel_futures=True)
-            gone = isinstance(error, OSError) and error.errno in fs.GONE
-            if gone and not isinstance(self._log, Draft):
-                self._log.refresh()  # raises Moved if the folder was pruned or deleted
+        if self._files:
+            self.stored = self._files.finish(error)
+
+    @property
+    def _queue(self) -> BlobQueue:
+        self._files = self._files or BlobQueue(self._root, self._log)
+        return self._files
 
     def pack_all(self, plains: Mapping[str, Plain], before: Record | None) -> dict[str, Value]:
         """Recipes for a record's values, each against the same key of an earlier record."""
-        return {key: self.pack(key, plain, self.base(before, key)) for key, plain in plains.items()}
+        return {
+            key: self.tiny(plain) or self.pack(key, plain, self.base(before, key))
+            for key, plain in plains.items()
+        }
+
+    def tiny(self, plain: Plain, limit: int = _TINY_BYTES) -> Value | None:
+        """The recipe of a value so small that no earlier one is worth a look."""
+        kind, data = plain
+        if type(data) is not bytes or not len(data) <= limit <= self._root.config.inline_max:
+            return None
+        return Value(json=msgspec.Raw(data)) if kind == "json" else Value(kind, raw=data)
 
     def base(self, record: Record | None, key: str) -> Stored | None:
         try:
@@ -93,47 +90,50 @@ class Packer:
         data = plain.data
         if not isinstance(data, bytes) or len(data) > SPLICED_MAX_BYTES:
             value = self._chunked(Value(plain.type), plain.segments())
-            same = base and (base.value.hash, base.value.type) == (value.hash, value.type)
-            return reference(key, base) if base and same else value
-        if len(data) <= _TINY_BYTES and self._root.config.inline_max:
-            return self._with_own(Value(plain.type), data)
-        known = [base, *hints] if base else hints
-        digest = blobs.digest_of(data) if len(data) > _RAW_BYTES else None
-        for other in known:
-            alike = other.size == len(data) and other.value.type == plain.type
-            if alike and self._holds(other, data, digest):
+            return reference(key, base) if base and base.value == value else value
+        size = len(data)
+        digest = blobs.digest_of(data) if size > _HASHED_BYTES else None
+        for other in (base, *hints):
+            alike = other and other.size == size and other.value.type == plain.type
+            if other and alike and self._holds(other, data, digest):
                 return reference(key, other)
-        value = self._delta(plain.type, data, base, hints) or self._with_own(
-            Value(plain.type), data
-        )
-        if value.splice or not (value.json or value.raw is not None):
-            value.size, value.hash = len(data), digest or blobs.digest_of(data)
-            self._root.values.put(value.hash, data, len(data) + 200)
-            if base and base.value.hash and base.value.hash != value.hash and value.splice:
+        spliced = self._delta(plain.type, data, base, hints) if size > RAW_BYTES else None
+        value = spliced or self._with_own(Value(plain.type), data)
+        if spliced or not (value.json or value.raw is not None):
+            value.size = size
+            if spliced or value.zstd is None or size > _HASHED_BYTES:
+                value.hash = digest or blobs.digest_of(data)
+                self._root.values.put(value.hash, data, size + 200)
+            if spliced and base and base.value.hash:
                 self._root.values.drop(base.value.hash)
         return value
 
     def _holds(self, other: Stored, data: bytes, digest: str | None) -> bool:
-        if other.value.hash:
-            return other.value.hash == (digest or blobs.digest_of(data))
-        return self.reader.read(other) == data
+        """A save must not rest on bytes that can't be read, so this reads them, or the cache."""
+        if other.value.hash and other.value.hash != (digest or blobs.digest_of(data)):
+            return False
+        try:
+            known = self.reader.read(other)
+        except Damaged:
+            return False
+        return bool(other.value.hash) or known == data
 
     def _delta(
         self, type: str, data: bytes, base: Stored | None, hints: Sequence[Stored]
     ) -> Value | None:
-        if len(data) < _DELTA_MIN_BYTES:
-            return None
         count = base.value.delta + 1 if base else 1
         try:
             base = self._anchor(base, count) if base and count < _DELTAS_MAX else None
             sources = [
                 source
                 for source in (base, *(hint for hint in hints if not hint.value.splice))
-                if source and _DELTA_MIN_BYTES // 2 <= source.size <= SPLICED_MAX_BYTES
+                if source and _SOURCE_MIN_BYTES <= source.size <= SPLICED_MAX_BYTES
             ]
             pieces = delta.diff(data, [self.reader.read(source) for source in sources])
         except Damaged:
             return None  # the new value is at hand, and need not depend on damaged bytes
+        if not any(piece[0] for piece in pieces):
+            return None
         own = b"".join(data[start : start + size] for source, start, size in pieces if not source)
         if len(own) + 16 * len(pieces) + 100 > len(data) * 3 // 4 or len(own) > STREAM_MIN_BYTES:
             return None
@@ -158,24 +158,24 @@ class Packer:
     def _with_own(self, value: Value, data: bytes) -> Value:
         """Give a recipe its own bytes: in the line if they are small, else in blob files."""
         if len(data) > CHUNK_MIN_BYTES:
-            return self._listing(value, [self._add(chunk) for chunk in chunks([data])])
-        room = min(self._root.config.inline_max, max(self._inline_left, _RAW_BYTES))
+            return self._listing(value, [self._queue.add(chunk) for chunk in chunks([data])])
+        room = min(self._root.config.inline_max, max(self._inline_left, RAW_BYTES))
         readable = value.type == "json" and value.splice is None
         if readable and 0 < len(data) <= min(room, _READABLE_BYTES):
             value.json = msgspec.Raw(data)
-        elif len(data) <= min(room, _RAW_BYTES):
+        elif len(data) <= min(room, RAW_BYTES):
             value.raw = data
         elif len(frame := blobs.compress(data)) <= room:
             value.zstd = data = frame
         else:
-            return self._listing(value, [self._add(data, frame)])
+            return self._listing(value, [self._queue.add(data, frame)])
         self._inline_left -= len(data)
         return value
 
     def _chunked(self, value: Value, segments: Iterable[Buffer]) -> Value:
         whole, digests = blake3(), []
         for chunk in chunks(segments):
-            digests.append(self._add(chunk))
+            digests.append(self._queue.add(chunk))
             whole.update(chunk)
             value.size += len(chunk)
         value.hash = whole.hexdigest()
@@ -185,33 +185,8 @@ class Packer:
         if len(digests) <= _LISTED_BLOBS_MAX:
             value.blobs = digests
         else:
-            value.index = self._add(msgspec.json.encode(digests))
+            value.index = self._queue.add(msgspec.json.encode(digests))
         return value
-
-    def _add(self, data: bytes, frame: bytes | None = None) -> str:
-        """Store a blob: the first right here, the rest on a few threads so that syncs overlap."""
-        digest = blobs.digest_of(data)
-        if not self._seen:
-            self._blobs.prepare()
-            self.stored += self._blobs.add(digest, data, frame)
-        elif digest not in self._seen:
-            self._submit(digest, data, frame)
-        self._seen.add(digest)
-        return digest
-
-    def _submit(self, digest: str, data: bytes, frame: bytes | None) -> None:
-        from concurrent.futures import ThreadPoolExecutor
-
-        self._drain(2 * _WRITERS)
-        try:
-            self._pool = self._pool or ThreadPoolExecutor(_WRITERS, "castore-blob")
-            self._writes.append(self._pool.submit(self._blobs.add, digest, data, frame))
-        except RuntimeError:  # no new threads while the interpreter exits, as in a last save
-            self.stored += self._blobs.add(digest, data, frame)
-
-    def _drain(self, leave: int) -> None:
-        while len(self._writes) > leave:
-            self.stored += self._writes.popleft().result()
 
     def copy(self, key: str, source: Reader, stored: Stored, base: Stored | None) -> Value:
         """A recipe for a value of another manifest, holding no byte but the value's own."""
@@ -219,14 +194,13 @@ class Packer:
         if value.splice is not None:
             return self.pack(key, Plain(value.type, source.read(stored)), base)
         for digest in (*source.digests(stored), *([value.index] if value.index else [])):
-            self._blobs.prepare()
-            self.stored += self._blobs.adopt(source.log, digest)
+            self._queue.adopt(source.log, digest)
         return replace(value)
 
 
 def reference(key: str, stored: Stored) -> Value:
     """A recipe that says: the same as that earlier value."""
     value = stored.value
-    if stored.size <= _TINY_BYTES and not value.hash:
+    if not value.hash and stored.size <= _TINY_BYTES:
         return value
     return Value(same=stored.at, key=None if stored.key == key else stored.key)

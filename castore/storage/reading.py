@@ -15,7 +15,7 @@ from castore.storage.manifest import Log
 from castore.storage.records import Digest, Record, Value
 
 SPLICED_MAX_BYTES = 64 * 2**20
-DEPTH_MAX = 128
+DEPTH_MAX = 200
 
 _Range = tuple[int, int, int]  # where it goes in the result, where it starts, its length
 
@@ -88,6 +88,9 @@ class Reader:
         return self._cache.get(stored.value.hash) if self._cache and stored.value.hash else None
 
     def read(self, stored: Stored) -> bytes:
+        value = stored.value
+        if not value.size and value.splice is None and (value.json or value.raw is not None):
+            return bytes(value.json) or value.raw or b""
         if (data := self._cached(stored)) is not None:
             return data
         data = b"".join(self.stream(stored))

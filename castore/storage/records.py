@@ -127,6 +127,7 @@ class Header(Record, tag="thread"):
     beat: Count
     format: int
     generation: Count = 0
+    repairs: Count = 0
     name_bytes: bytes | None = None
     origin: Origin | None = None
 
@@ -325,10 +326,13 @@ AnyRecord = (
 )
 
 
+_CHECKPOINTS = {Save, Stage, Step, Ask, Answer, Done}
+
+
 def is_checkpoint(record: Record) -> bool:
     """Whether a record takes the next op count."""
+    if type(record) in _CHECKPOINTS:
+        return True
     if isinstance(record, Node):
         return not record.again
-    if isinstance(record, Resolve):
-        return bool(record.values)
-    return isinstance(record, Save | Stage | Step | Ask | Answer | Done)
+    return isinstance(record, Resolve) and bool(record.values)

@@ -5,7 +5,8 @@ from contextlib import suppress
 from os import stat_result
 
 from castore.errors import Damaged
-from castore.storage import layout, lines, names, placement
+from castore.storage import layout, lines, names, placement, survey
+from castore.storage.counter import counter
 from castore.storage.layout import Place
 from castore.storage.manifest import Log, Moved
 from castore.storage.records import Seal
@@ -24,9 +25,7 @@ def delete(root: Root, impulse: str, allowed: Callable[[Log], bool] | None = Non
         except Damaged:
             if allowed:
                 raise
-            place = names.locate(root, impulse)
-            if place:
-                _delete_damaged(root, place)
+            _delete_damaged(root, impulse)
             clear_leftovers(root, impulse, deleted=True)
             return True
         if found:
@@ -36,6 +35,9 @@ def delete(root: Root, impulse: str, allowed: Callable[[Log], bool] | None = Non
                     return False
                 _seal_and_discard(root, place, log)
             log.close()
+            for twin in place._replace(beat=log.header.beat).alternatives():
+                if root.dir.probe(twin.path) and root.dir.is_dir(twin.path):
+                    names.discard(root, twin)
             placement.remove_links(root, placement.links_of(log))
         clear_leftovers(root, impulse, deleted=True)
         return found is not None
@@ -43,6 +45,8 @@ def delete(root: Root, impulse: str, allowed: Callable[[Log], bool] | None = Non
 
 def _seal_and_discard(root: Root, place: Place, log: Log) -> None:
     try:
+        with counter(root) as count:
+            count.set(count.beat, max(count.seq, log.header.seq))
         mark_unfinished(root, log.impulse)
         log.append(Seal())
     except OSError as error:
@@ -58,14 +62,20 @@ def _seal_and_discard(root: Root, place: Place, log: Log) -> None:
         names.discard(root, place)
 
 
-def _delete_damaged(root: Root, place: Place) -> None:
-    folder = root.dir.enter(place.path)
-    for generation in layout.generations(folder.names())[-1:]:
-        log = Log.attach(folder, layout.manifest(generation), place.impulse, generation)
-        with log.file, suppress(OSError):
-            log.file.lock()
-            seal_damaged(log, Seal())
-    names.discard(root, place)
+def _delete_damaged(root: Root, impulse: str) -> None:
+    link = layout.name_link(impulse)
+    claimed = layout.place_of(root.dir.readlink(link) or "", impulse)
+    for place in claimed.alternatives() if claimed else ():
+        if root.dir.is_dir(place.path):
+            folder = root.dir.enter(place.path)
+            for generation in layout.generations(folder.names()):
+                log = Log.attach(folder, layout.manifest(generation), impulse, generation)
+                with log.file, suppress(OSError):
+                    log.file.lock()
+                    seal_damaged(log, Seal())
+            names.discard(root, place)
+    survey.require_names(root)
+    root.dir.remove(link)
 
 
 def seal_damaged(log: Log, seal: Seal) -> None:
@@ -77,9 +87,10 @@ def seal_damaged(log: Log, seal: Seal) -> None:
     log.append(seal)
 
 
-def mark_unfinished(root: Root, impulse: str) -> None:
+def mark_unfinished(root: Root, impulse: str, purpose: str = "todo") -> None:
     """Leave a note in `tmp/`, so that a beat looks at this thread if the caller dies."""
-    root.dir.open(layout.temp(impulse, "todo"), fs.NEW).close()
+    root.restore_folders()
+    root.dir.open(layout.temp(impulse, purpose), fs.NEW).close()
     root.dir.sync(layout.TEMP)
 
 
@@ -112,7 +123,7 @@ def sweep_generations(root: Root, log: Log) -> None:
     """Remove every generation but the current one, holding the tidy and name locks."""
     entries = log.folder.names(fresh=True)
     for generation in layout.generations(entries):
-        if generation < log.generation:
+        if generation != log.generation:
             log.folder.unlink(layout.manifest(generation))
     for entry in entries:
         if entry.startswith(layout.DRAFT):

@@ -146,6 +146,19 @@ class Root:
         with self._locked(layout.TIDY_LOCK, shared=shared, wait=wait) as held:
             yield held
 
+    def new_quarantine(self, impulse: str) -> str:
+        """A free path in `quarantine/`."""
+        self.dir.mkdir(layout.QUARANTINE)
+        self.dir.sync()
+        return layout.quarantine(impulse)
+
+    def set_aside(self, impulse: str, path: str, within: fs.Dir | None = None) -> str:
+        """Move something out of use without destroying it. Returns where it is now."""
+        kept = self.new_quarantine(impulse)
+        (within or self.dir).rename(path, self.dir, kept)
+        self.dir.sync(layout.QUARANTINE)
+        return f"{layout.BONDS}/{kept}"
+
     def ring(self) -> None:
         """Wake the daemons. Their timer covers for a ring that fails."""
         with suppress(OSError), self.dir.open(layout.BELL, fs.UPDATE | fs.CREATE) as bell:

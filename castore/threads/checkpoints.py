@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from castore.errors import NotFound
+from castore.errors import NotFound, UsageError
 from castore.storage import records as r
 from castore.storage.manifest import Log
 from castore.storage.reading import Reader
@@ -34,6 +34,8 @@ def head(log: Log) -> Record | None:
 
 def find(log: Log, at: At) -> Record:
     """A checkpoint by op count (negative counts back from the head), pin or id; else the head."""
+    if not isinstance(at, int | str | None) and not hasattr(at, "__index__"):
+        raise UsageError(f"at is {at!r:.60}", hint="pass an op count, a pin or an id")
     found = head(log) if at is None else _search(log, at)
     if found is None:
         what = "checkpoints yet" if at is None else f"checkpoint {at!r}"
@@ -103,10 +105,15 @@ def entries(log: Log, record: Record) -> Entries:
     return found
 
 
+def key_list(keys: Iterable[str] | None) -> list[str] | None:
+    if not isinstance(keys, Iterable | None):
+        raise UsageError(f"keys is {keys!r:.60}", hint="pass a list of keys")
+    return None if keys is None else [keys] if isinstance(keys, str) else list(keys)
+
+
 def select(log: Log, found: Entries, keys: Iterable[str] | None) -> Entries:
     if keys is None:
         return found
-    keys = [keys] if isinstance(keys, str) else list(keys)
     for key in keys:
         if key not in found:
             raise NotFound(

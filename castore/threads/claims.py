@@ -22,6 +22,7 @@ class Lease:
     def __init__(self, root: Root, log: Log) -> None:
         """Take it under the manifest's lock, so that `is_claimed` never gets in the way."""
         self.thread = (root.bonds, log.impulse)
+        self.attempt: int | None = None  # set once it stands for an attempt at a run
         self._identity = (log.header.id, log.state.epoch)
         self._file = log.folder.open(layout.claim(log.state.epoch), fs.UPDATE | fs.CREATE)
         if not self._file.lock(wait=False):
@@ -40,6 +41,12 @@ class Lease:
             raise Conflict(
                 f"this worker's claim on thread {log.name!r} was broken, so its write was refused",
                 hint="another worker may have the thread now; stop this one",
+            )
+        state = log.state
+        if self.attempt is not None and (state.attempt, state.status) != (self.attempt, "running"):
+            raise Conflict(
+                f"thread {log.name!r} is {state.status} now, so this attempt may not go on",
+                hint=f"`castore log {quoted(log.name)}` shows who changed it",
             )
 
     def release(self) -> None:

@@ -3,7 +3,6 @@
 import base64
 from collections import Counter, OrderedDict, defaultdict, deque
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
 from typing import Any
 
 import msgspec
@@ -23,7 +22,15 @@ _COLLECTIONS: dict[str, Callable[[Any], Any]] = {
     "counter": Counter,
     "secret": Secret,
 }
-_MALFORMED = (ValueError, TypeError, LookupError, AttributeError, ArithmeticError, RuntimeError)
+_MALFORMED = (
+    ValueError,
+    TypeError,
+    LookupError,
+    AttributeError,
+    ArithmeticError,
+    RuntimeError,
+    msgspec.MsgspecError,
+)
 
 
 class Source:
@@ -98,30 +105,33 @@ def _decode(type: str, data: bytes) -> Any:
         return Foreign(type.removeprefix("serde:"), data)
     if type != "json":
         return data
-    with well_formed():
+    with well_formed:
         form = msgspec.json.decode(data)
         return _Builder(Source([], 0)).build(form) if b'{"$":' in data else form
 
 
 def _unpack(source: Source) -> Any:
-    with well_formed():
+    with well_formed:
         value = _Builder(source).build(msgspec.json.decode(source.line()))
         source.finish()
         return value
 
 
-@contextmanager
-def well_formed() -> Iterator[None]:
+class _WellFormed:
     """Bytes that match their hash and still make no sense were not written by castore."""
-    try:
-        yield
-    except Error:
-        raise
-    except (*_MALFORMED, msgspec.MsgspecError) as error:
-        raise Damaged(
-            f"a stored value can't be decoded: {error!r:.200}",
-            hint="`castore cat --raw` prints its bytes; an earlier checkpoint may load",
-        ) from error
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, _: object, error: BaseException | None, __: object) -> None:
+        if error and isinstance(error, _MALFORMED) and not isinstance(error, Error):
+            raise Damaged(
+                f"a stored value can't be decoded: {error!r:.200}",
+                hint="`castore cat --raw` prints its bytes; an earlier checkpoint may load",
+            ) from error
+
+
+well_formed = _WellFormed()
 
 
 class _Builder:

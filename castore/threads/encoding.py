@@ -44,6 +44,8 @@ def encode(value: object, where: str) -> Plain:
     """A value's type and bytes. `where` names it in the error if it can't be stored."""
     if type(value) is bytes:
         return Plain("bytes", value)
+    if value is None or (type(value) is str and value.isascii()):
+        return Plain("json", _json.encode(value))
     if type(value) is Foreign:
         return Plain(f"serde:{value.type}", value.data)
     walker = _Walker(canonical=False)
@@ -133,7 +135,7 @@ class _Walker:
         self._count(len(mapping))
         walk, key = self.walk, None
         try:
-            if "$" not in mapping and all(type(key) is str and is_utf8(key) for key in mapping):
+            if "$" not in mapping and {*map(type, mapping)} <= {str} and is_utf8("".join(mapping)):
                 form = {}
                 for key, item in mapping.items():
                     form[key] = walk(item)

@@ -3,7 +3,7 @@
 import os
 import re
 import stat
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from functools import partial
 
@@ -41,11 +41,14 @@ def _touching(path: str, verb: str) -> Iterator[None]:
 class Tree(Mapping[str, Plain]):
     """Files by their relative path. Each is read only when its turn comes."""
 
-    def __init__(self, paths: Iterable[str | os.PathLike[str]], skip: str) -> None:
+    def __init__(self, paths: Sequence[str | os.PathLike[str]], skip: str) -> None:
         self.size_bytes = 0
         self.progress: Progress = lambda _: None
         self._found: dict[str, tuple[str, os.stat_result]] = {}
         self._skip = os.stat(skip) if os.path.isdir(skip) else None
+        for path in paths:
+            if not isinstance(path, str | os.PathLike):
+                raise UsageError(f"{path!r:.60} is not a path", hint="pass each path on its own")
         for given in [os.fspath(path) for path in paths]:
             name = os.path.normpath(given)
             if os.path.isabs(name) or name.split("/")[0] == "..":

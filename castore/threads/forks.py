@@ -95,7 +95,8 @@ def _check_policy(root: Root, edits: Mapping[str, Plain], label: str) -> None:
 
 
 def _plain(start: Record, edits: Mapping[str, Plain]) -> Copies:
-    assert isinstance(start, r.Save)
+    if not isinstance(start, r.Save):
+        raise UsageError(f"checkpoint {start.op} is no save", hint="fork from an earlier one")
     ages = {k: (clock.now(), age[1]) if k in edits else age for k, age in start.ages.items()}
     yield replace(start, pin=None, ages=ages), edits
 

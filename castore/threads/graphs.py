@@ -7,14 +7,15 @@ from typing import Any, NamedTuple
 from castore.errors import Conflict, UsageError
 from castore.storage import access
 from castore.storage.manifest import Log
-from castore.storage.packing import Packer, Plain, reference
+from castore.storage.packing import RAW_BYTES, Packer, Plain, reference
 from castore.storage.reading import Reader, Stored
-from castore.storage.records import Node, State, Status, Writes
+from castore.storage.records import Node, State, Status, Value, Writes
 from castore.storage.root import Root
 from castore.threads import claims
 
 FRAME, METADATA = "#frame", "#metadata"
 ERROR_SLOT, QUESTION_SLOT = -1, -3
+_INPUT = "__start__"
 _HINTS_MAX = 8
 
 
@@ -169,7 +170,7 @@ def require_graph(log: Log) -> None:
         )
 
 
-def _status(log: Log, state: State, records: Sequence[Writes]) -> Status | None:
+def _status(state: State, records: Sequence[Writes]) -> Status | None:
     """The status that a root checkpoint's writes imply, unless a handler is in charge of it."""
     if state.job and (state.due is not None or state.status not in ("open", "waiting", "done")):
         return None
@@ -206,9 +207,16 @@ def put_node(
         for key in inherited if parent else ():
             assert parent is not None
             values[key] = reference(key, packer.reader.locate(parent, key))
-        hints = _hints(packer.reader, write_records(log, parent.ns, parent.id) if parent else [])
+        hints = None
         for key, plain in plains.items():
-            values[key] = packer.pack(key, plain, packer.base(parent, key), hints.get(key, ()))
+            # A frame is never the same twice, and a small one is not worth a delta.
+            value = (
+                packer.tiny(plain, RAW_BYTES) if key in (FRAME, METADATA) else packer.tiny(plain)
+            )
+            if value is None:
+                hints = _hints(packer.reader, parent) if hints is None else hints
+                value = packer.pack(key, plain, packer.base(parent, key), hints.get(key, ()))
+            values[key] = value
     record.values, record.stored = values, packer.stored
 
     def decide(state: State) -> Node:
@@ -217,29 +225,41 @@ def put_node(
         first = None if is_new else node(log, record.ns, record.id)
         record.again, record.op = first is not None, first.op if first else 0
         if not record.ns and not first:
-            record.status = _status(log, state, write_records(log, "", record.id))
+            early = write_records(log, "", record.id)
+            record.status = _status(state, early) if early or state.status != "open" else None
         return record
 
     access.commit(root, log, decide)
 
 
-def _hints(reader: Reader, records: Sequence[Writes]) -> dict[str, list[Stored]]:
+def _hints(reader: Reader, parent: Node | None) -> dict[str, list[Stored]]:
     """A channel's new bytes are mostly what the last tasks wrote to it, which is stored already."""
     hints: dict[str, list[Stored]] = {}
-    for record in records[-_HINTS_MAX:]:
+    for record in write_records(reader.log, parent.ns, parent.id)[-_HINTS_MAX:] if parent else ():
         for write in writes_in(record):
             hints.setdefault(key_of(write.channel), []).append(reader.locate(record, write.key))
     return hints
 
 
+def _pack_write(packer: Packer, record: Writes, key: str, plain: Plain) -> Value:
+    """A write is often the channel's value changed a little, or a part of the graph's input."""
+    log = packer.reader.log
+    head = log.get(log.state.head, Node) if log.state.head and not record.ns else None
+    own = packer.base(head, key_of(key.partition(":")[2]))
+    if given := packer.base(head, _INPUT):
+        return packer.pack(key, plain, None, [given])
+    # Looking for a short write in a long value costs more than storing it.
+    return packer.pack(
+        key, plain, own if own and own.size <= 8 * sum(map(len, plain.segments())) else None
+    )
+
+
 def put_writes(root: Root, log: Log, record: Writes, plains: Mapping[str, Plain]) -> None:
     """Commit one task's writes, all or none. `plains` is keyed `SLOT:CHANNEL`."""
     require_graph(log)
-    state = log.state
-    head = log.get(state.head, Node) if state.head and not record.ns else None
     with Packer(root, log) as packer:
         record.values = {
-            key: packer.pack(key, plain, packer.base(head, key_of(key.partition(":")[2])))
+            key: packer.tiny(plain) or _pack_write(packer, record, key, plain)
             for key, plain in plains.items()
         }
     record.stored = packer.stored
@@ -247,11 +267,11 @@ def put_writes(root: Root, log: Log, record: Writes, plains: Mapping[str, Plain]
     def decide(state: State) -> Writes:
         claims.check_held(root, log)
         record.status = None
-        matters = state.status != "open" or any(key.startswith("-") for key in plains)
+        matters = state.status != "open" or min(plains)[0] == "-"
         if matters and not record.ns:
             head = node(log, "", None)
             if head and head.id == record.id:
-                record.status = _status(log, state, [*write_records(log, "", record.id), record])
+                record.status = _status(state, [*write_records(log, "", record.id), record])
         return record
 
     access.commit(root, log, decide)

@@ -50,7 +50,7 @@ def view_plain(plain: Plain) -> Any:
         case "packed":
             return _packed(Source([data], len(data)))
         case "json":
-            with well_formed():
+            with well_formed:
                 return msgspec.json.decode(data)
         case "serde:null":
             return None
@@ -88,7 +88,7 @@ def _packed(source: Source) -> Any:
             whole.update(part)
         return form | {"blake3": whole.hexdigest()}
 
-    with well_formed():
+    with well_formed:
         return walk(msgspec.json.decode(source.line()))
 
 

@@ -6,11 +6,11 @@ from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field
 
 from castore.errors import Conflict, Damaged, Error, UsageError
-from castore.storage import access, blobs, config, layout, names, placement, removal, survey
+from castore.storage import access, blobs, config, layout, names, placement, removal, survey, twins
 from castore.storage import records as r
 from castore.storage.counter import counter, highest_in_use, parse
 from castore.storage.layout import Place
-from castore.storage.manifest import Log
+from castore.storage.manifest import Log, damaged
 from castore.storage.reading import Reader, Stored
 from castore.storage.root import Root
 from castore.system import fs, host
@@ -21,13 +21,14 @@ _LEFT_BEHIND = "deleted from the store that this is a backup of"
 
 @dataclass
 class BackupReport:
-    """`kept` counts threads that are in the backup and no longer in the store."""
+    """`kept` counts threads that the store no longer has. `notes` says what was set aside."""
 
     threads: int = 0
     changed: int = 0
     copied_bytes: int = 0
     deleted: int = 0
     kept: int = 0
+    notes: list[str] = field(default_factory=list)
     problems: list[str] = field(default_factory=list)
 
 
@@ -45,19 +46,31 @@ def backup(
             _copy_counter(root, target)
             for impulse in impulses:
                 try:
-                    _Copy(root, target, impulse, report).run()
+                    _Copy(root, target, impulse, report, delete).run()
                 except (Damaged, Conflict) as error:  # the backup keeps what it had
                     report.problems.append(str(error))
                 if progress:
                     progress(1, len(impulses))
             _copy_counter(root, target)
             _copy_config(root, target)
-        for impulse in set(survey.impulses(target)) - set(impulses):
+        unnamed = _unnamed(root, set(impulses))
+        report.problems += [str(damaged(each, "no name leads to its folder")) for each in unnamed]
+        for impulse in set(survey.impulses(target)) - set(impulses) - unnamed:
             _leave_behind(target, impulse, delete, report)
     return report
 
 
+def _unnamed(root: Root, named: set[str]) -> set[str]:
+    """Threads that have lost their symlink, and must not be taken for deleted."""
+    places = [place for place in survey.places(root, history=True) if place.impulse not in named]
+    return {
+        p.impulse for p in places if twins.rank(root, p) and not access.visit(root, p.impulse, bool)
+    }
+
+
 def _open_target(root: Root, path: str) -> Root:
+    if not path:
+        raise UsageError("the backup's folder is empty text", hint="name a folder")
     source, real = os.path.realpath(root.bonds), os.path.realpath(os.path.join(path, layout.BONDS))
     if os.path.commonpath([source, real]) == source:
         raise UsageError(f"{path} is inside the store itself", hint="back up to another folder")
@@ -122,7 +135,10 @@ def _leave_behind(target: Root, impulse: str, delete: bool, report: BackupReport
 class _Copy:
     """One thread. Blobs go before the records that name them, so the backup is whole throughout."""
 
-    def __init__(self, root: Root, target: Root, impulse: str, report: BackupReport) -> None:
+    def __init__(
+        self, root: Root, target: Root, impulse: str, report: BackupReport, delete: bool
+    ) -> None:
+        self._delete = delete
         self._root, self._target, self._impulse, self._report = root, target, impulse, report
 
     def run(self) -> None:
@@ -145,24 +161,24 @@ class _Copy:
     def _update(self, source: Log) -> bool:
         target, header = self._target, source.header
         self._old_links: list[Place] = []
-        found = names.resolve(target, self._impulse)
-        if found is None:
-            with access.building(
-                target, Place(layout.AGENDA, header.beat, self._impulse)
-            ) as folder:
-                self._write_manifest(source, folder, layout.manifest(source.generation))
+        try:
+            found = names.resolve(target, self._impulse)
+        except Damaged:
+            self._copy_whole(source, "was damaged")
             return True
-        place, ours = found
+        if found is None:
+            self._copy_whole(source, None)
+            return True
+        ours = found[1]
         self._old_links = placement.links_of(ours)
-        if (ours.header.seq, ours.generation) > (header.seq, source.generation):
+        if ours.header.id != header.id and ours.header.seq < header.seq:
+            self._copy_whole(
+                source, None if self._delete else "was of an earlier thread of that name"
+            )
+        elif ours.header.repairs != header.repairs:  # a repair may have dropped what is whole here
+            self._copy_whole(source, "is from the other side of a repair")
+        elif ours.header.id != header.id or ours.generation > source.generation:
             raise self._diverged(source)
-        if ours.header.id != header.id:  # the name was deleted and used again
-            with access.building(
-                target, Place(layout.AGENDA, header.beat, self._impulse)
-            ) as folder:
-                self._write_manifest(source, folder, layout.manifest(source.generation))
-                names.discard(target, place)
-            removal.clear_leftovers(target, self._impulse)
         elif ours.generation != source.generation:
             self._replace_generation(source, ours)
         elif ours.end == source.end and ours.sum == source.sum:
@@ -170,6 +186,27 @@ class _Copy:
         else:
             self._append(source, ours)
         return True
+
+    def _copy_whole(self, source: Log, keep_because: str | None) -> None:
+        """What the backup had under that name gives way only once the new copy is complete."""
+        target, link = self._target, layout.name_link(self._impulse)
+        old = layout.place_of(target.dir.readlink(link) or "", self._impulse)
+        with access.building(
+            target, Place(layout.AGENDA, source.header.beat, self._impulse)
+        ) as folder:
+            self._write_manifest(source, folder, layout.manifest(source.generation))
+            for place in old.alternatives() if old else ():
+                if target.dir.is_dir(place.path) and keep_because:
+                    removal.mark_unfinished(target, self._impulse, "deleted")
+                    kept = os.path.join(target.path, target.set_aside(self._impulse, place.path))
+                    self._report.notes.append(
+                        f"the backup of {source.name!r} {keep_because}; it is kept in {kept}"
+                    )
+                elif target.dir.is_dir(place.path):
+                    names.discard(target, place)
+            target.dir.remove(link)
+        if old:
+            removal.clear_leftovers(target, self._impulse)
 
     def _diverged(self, source: Log) -> Conflict:
         return Conflict(

@@ -5,8 +5,10 @@ import re
 from collections.abc import Iterator
 from contextlib import suppress
 
+from msgspec.structs import replace
+
 from castore.errors import Damaged
-from castore.storage import blobs, generations, layout, removal
+from castore.storage import blobs, generations, layout, removal, twins
 from castore.storage import records as r
 from castore.storage.copying import Copier
 from castore.storage.counter import counter
@@ -22,25 +24,10 @@ from castore.upkeep.inspection import Finding, Salvage, is_whole_blob
 _COPY_BYTES = 2**22
 
 
-def new_quarantine(root: Root, impulse: str) -> str:
-    """A free path in `quarantine/`."""
-    root.dir.mkdir(layout.QUARANTINE)
-    root.dir.sync()
-    return layout.quarantine(impulse)
-
-
-def set_aside(root: Root, impulse: str, path: str) -> str:
-    kept = new_quarantine(root, impulse)
-    root.dir.rename(path, root.dir, kept)
-    root.dir.sync(layout.QUARANTINE)
-    root.dir.sync(path.rpartition("/")[0])
-    return f"{layout.BONDS}/{kept}"
-
-
 def repair_thread(root: Root, place: Place) -> Iterator[Finding]:
     """Keep all that is whole in a new generation. The tidy and name locks are held."""
     folder = root.dir.enter(place.path)
-    generation = layout.generations(folder.names(fresh=True))[-1]
+    generation = twins.current_generation(folder) or 0
     old = Log.attach(folder, layout.manifest(generation), place.impulse, generation)
     with old.file:
         old.file.lock()
@@ -54,17 +41,23 @@ def repair_thread(root: Root, place: Place) -> Iterator[Finding]:
         kept = _survivors(salvage, hurt)
         header = salvage.known_header or _new_header(root, salvage, place)
 
+        header = replace(header, repairs=header.repairs + 1)
+        pins: dict[str, int] = {}
+
         def fill(draft: Draft) -> None:
             copier = Copier(root, salvage, draft)
             for record in kept:
                 copier.copy(record)
             draft.append(_repaired(salvage, draft.state, kept_at))
+            pins.update(draft.state.pins)
             if draft.state.status == "held" and draft.state.shelf != "agenda":
                 draft.append(r.Move("agenda", header.beat))
 
         generations.supersede(root, old, header, fill, lambda s: removal.seal_damaged(old, s))
     ops = [record.op for record in kept if r.is_checkpoint(record)]
     what = f"kept {count(len(ops), 'checkpoint')}" + (f", up to {max(ops)}" if ops else "")
+    what += "".join(f"; pin {name!r} is at {op}" for name, op in pins.items())
+    what += "".join(f"; pin {name!r} is lost" for name in salvage.state.pins.keys() - pins.keys())
     yield Finding(salvage.name, "repaired", "thread", f"{what}; the old bytes are in {kept_at}")
 
 
@@ -73,12 +66,8 @@ def _restore_blobs(root: Root, salvage: Salvage) -> Iterator[Finding]:
     folder, area = salvage.folder, layout.blobs(salvage.generation)
     for name in folder.names(area, fresh=True):
         if name.endswith(".zst") and not is_whole_blob(folder, f"{area}/{name}"):
-            kept = new_quarantine(root, salvage.impulse)
-            folder.rename(f"{area}/{name}", root.dir, kept)
-            root.dir.sync(layout.QUARANTINE)
-            yield Finding(
-                salvage.name, "repaired", "blob", f"moved {name} to {layout.BONDS}/{kept}"
-            )
+            kept = blobs.set_aside(root, salvage, name)
+            yield Finding(salvage.name, "repaired", "blob", f"moved {name} to {kept}")
     reader = Reader(salvage)
     for record in salvage.whole:
         for key, value in record.values.items():
@@ -103,7 +92,7 @@ def _relink(root: Root, salvage: Salvage, digests: list[str]) -> Iterator[Findin
 
 def _keep_copy(root: Root, salvage: Salvage) -> str:
     """The manifest is copied, not linked: writers must see the original lose its last name."""
-    kept, area = new_quarantine(root, salvage.impulse), layout.blobs(salvage.generation)
+    kept, area = root.new_quarantine(salvage.impulse), layout.blobs(salvage.generation)
     root.dir.mkdir(kept)
     root.dir.mkdir(f"{kept}/{area}")
     with root.dir.open(f"{kept}/{layout.manifest(salvage.generation)}", fs.NEW) as copy:
@@ -139,7 +128,8 @@ def _survivors(salvage: Salvage, hurt: set[int]) -> list[Record]:
 def _repaired(salvage: Salvage, state: r.State, kept_at: str) -> r.Repaired:
     """It carries the highest op count, so that the numbers of lost checkpoints are not reused."""
     why = f"repaired after damage; the old bytes are in {kept_at}"
-    record = r.Repaired(by=host.operator(), why=why, op=salvage.highest_op)
+    unread = salvage.gaps.count(len(salvage.whole))  # each damaged last line may have had one
+    record = r.Repaired(by=host.operator(), why=why, op=salvage.highest_op + unread)
     if (state.job or salvage.state.path) and state.status not in r.FINISHED:
         record.status = "held"
     return record

@@ -98,7 +98,7 @@ class Verifier:
                 findings.append(Finding(impulse, "repaired", problem, mend()))
 
         def set_aside(path: str) -> Callable[[], str]:
-            return lambda: f"moved {path} to {mending.set_aside(root, impulse, path)}"
+            return lambda: f"moved {path} to {root.set_aside(impulse, path)}"
 
         def relink() -> str:
             assert home is not None
@@ -113,24 +113,24 @@ class Verifier:
                     f"{place.path} {what}",
                     set_aside(place.path),
                 )
+        if home and (best := ranks[home]):
+            for entry in twins.strangers(root.dir.enter(home.path), best[1]):
+                path = f"{home.path}/{entry}"
+                fault("twin", f"{path} is of an earlier thread of that name", set_aside(path))
         if claimed is None and root.dir.stat(link):
             fault("name", f"{link} is not a symlink to a thread", set_aside(link))
         if home and home.path not in [place.path for place in near]:
             fault("name", f"{link} does not lead to {home.path}", relink)
         elif home and self.repair and claimed and claimed.path != home.path:
             relink()
-        elif claimed and not folders:
-            # A create that crashed can leave this, but only towards a heartbeat folder.
-            level = "note" if claimed.area == layout.AGENDA else "damage"
-            level = "note" if self._was_deleted(impulse) else level
-            findings.append(Finding(impulse, level, "name", f"{link} leads to no folder"))
+        elif claimed and not home:
+            level = "damage" if names.is_lost(root, claimed) else "note"
+            findings.append(Finding(impulse, level, "name", f"{link} leads to no manifest"))
             if self.repair:
                 root.dir.unlink(link)
+                root.dir.rmdir(claimed.path)
                 findings.append(Finding(impulse, "repaired", "name", f"removed {link}"))
         return home, findings
-
-    def _was_deleted(self, impulse: str) -> bool:
-        return any(layout.owner_of(entry) == impulse for entry in self.root.dir.names(layout.TEMP))
 
     def _check_contents(self, place: Place) -> list[Finding]:
         root = self.root
@@ -139,7 +139,7 @@ class Verifier:
                 with suppress(Damaged):
                     names.resolve(root, place.impulse)  # finishes a switch of generations
             folder = root.dir.enter(place.path)
-            generation = layout.generations(folder.names(fresh=True))[-1]
+            generation = twins.current_generation(folder) or 0
             salvage = Salvage(folder, place.impulse, generation)
             salvage.read_lines()
             salvage.check_values()
@@ -152,7 +152,7 @@ class Verifier:
                 Finding(salvage.name, "damage", "thread", "its newest generation is missing")
             )
         for record in salvage.whole:
-            if isinstance(record, r.Header | r.Stage):
+            if isinstance(record, r.Stage):
                 self._highest = (
                     max(self._highest[0], place.beat),
                     max(self._highest[1], record.seq),
@@ -184,7 +184,7 @@ class Verifier:
             if name.endswith(".zst") and not is_whole_blob(root.dir, path):
                 yield Finding("", "damage", "pool", f"{path} does not match its name")
                 if self.repair:
-                    kept = mending.set_aside(root, "", path)
+                    kept = root.set_aside("", path)
                     yield Finding("", "repaired", "pool", f"moved {path} to {kept}")
             elif self.repair:
                 removal.release(root, name)

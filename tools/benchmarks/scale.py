@@ -1,5 +1,6 @@
 """What must not grow with the store. The stores are built without syncs, and measured with them."""
 
+import compileall
 import os
 import subprocess
 import sys
@@ -127,6 +128,7 @@ def ls(bench):
             lambda: subprocess.run([sys.executable, *words], stdout=subprocess.DEVNULL, check=True)
         )
 
+    compileall.compile_dir(os.path.dirname(castore.__file__), quiet=1)  # as an install does
     with bench.folder() as folder:
         for n in range(10):
             castore.Store(folder).thread(f"t{n}").save({"n": n})
