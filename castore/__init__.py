@@ -40,9 +40,10 @@ if TYPE_CHECKING:
     from castore.runs.steps import step
     from castore.store import Store
     from castore.thread import Thread
+    from castore.threads.questions import Question
     from castore.threads.registry import register
     from castore.threads.resources import Resource, factory, resource, secret
-    from castore.threads.status import Question, ThreadInfo
+    from castore.threads.status import ThreadInfo
 
 __version__ = "1.0.0"
 
@@ -114,7 +115,7 @@ _HOMES = {
     "factory": "threads.resources",
     "resource": "threads.resources",
     "secret": "threads.resources",
-    "Question": "threads.status",
+    "Question": "threads.questions",
     "ThreadInfo": "threads.status",
 }
 

@@ -20,7 +20,8 @@ from castore.storage.root import Root
 from castore.text import choices_hint
 from castore.threads import checkpoints, files, forks, retention, saving, status
 from castore.threads.claims import Claim
-from castore.threads.status import Question, ThreadInfo
+from castore.threads.questions import Question, open_questions
+from castore.threads.status import ThreadInfo
 
 T = TypeVar("T")
 PathLike = str | os.PathLike[str]
@@ -60,7 +61,7 @@ class Thread:
 
     @property
     def questions(self) -> list[Question]:
-        return self._if_any(lambda log: status.questions(self._root, log), [])
+        return self._if_any(lambda log: open_questions(self._root, log), [])
 
     def info(self) -> ThreadInfo:
         return self._existing(lambda log: status.info(self._root, log))

@@ -64,7 +64,7 @@ class FaultyOS:
         return call
 
     def kill(self):
-        """As SIGKILL: locks are freed, nothing more is written, and nothing is lost from the cache."""
+        """As SIGKILL: locks are freed, nothing more is written, and the cache is kept."""
         self.dead = True
         for fd in self._fds:
             fcntl.flock(fd, fcntl.LOCK_UN)

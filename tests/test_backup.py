@@ -148,9 +148,7 @@ def test_writers_and_beats_do_not_wait_for_a_backup(store, clock):
     assert store.beat().archived == 1
 
 
-def test_a_backup_that_is_cut_off_at_any_call_leaves_a_store_and_can_be_run_again(
-    tmp_path, monkeypatch
-):
+def test_a_backup_cut_off_at_any_call_is_a_store_and_can_be_run_again(tmp_path, monkeypatch):
     os.mkdir("disk")
     monkeypatch.setattr(fs, "os", disk := faulty.FaultyOS("disk"))
     store, images = castore.Store("disk/store"), set()
@@ -168,6 +166,7 @@ def test_a_backup_that_is_cut_off_at_any_call_leaves_a_store_and_can_be_run_agai
             images.update(
                 [disk.image(tear=args if call == "pwrite" else None), disk.image(disk.unsynced())]
             )
+            images.update(disk.image([change]) for change in disk.unsynced()[-2:])
 
     disk.before = cut
     store.backup("disk/copy")

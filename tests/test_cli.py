@@ -159,7 +159,7 @@ def test_the_latency_ledger(store, cli):
     slow = castore.step(name="slow")(lambda: time.sleep(0.5))
     bulky = castore.step(name="bulky")(lambda: data)
     data = os.urandom(3_000_000)
-    store.run(lambda: [bulky(), slow()] and None, thread="t")
+    store.run(lambda: len([bulky(), slow()]), thread="t")
     found = {row["step"]: row for row in rows(cli("log", "t", "--timing", "--json"))}
     assert found["slow"]["work_s"] >= 0.5
     assert found["bulky"]["bytes"] > 3_000_000 > found["slow"]["bytes"] > 0

@@ -80,7 +80,8 @@ def test_errors_name_the_key_and_the_nearest_right_one(text, says):
 
 
 def test_mount_options_that_void_the_guarantees():
-    table = "/dev/vda / ext4 rw 0 0\ns:/ /my\\040nfs nfs rw,soft,local_lock=all 0 0\ns:/ /ok nfs4 rw,hard,local_lock=none 0 0\n"
+    table = "/dev/vda / ext4 rw 0 0\ns:/ /my\\040nfs nfs rw,soft,local_lock=all 0 0\n"
+    table += "s:/ /ok nfs4 rw,hard,local_lock=none 0 0\n"
     assert len(mounts.find_mount(table, "/my nfs/store").risks) == 2
     assert (good := mounts.find_mount(table, "/ok/store")).network
     assert not good.risks

@@ -177,7 +177,8 @@ def test_the_inert_langgraph_decoder():
 
 def test_the_config():
     rng, refused = random.Random(0), 0
-    seed = b'format = 1\n[retry]\nattempts = 3\ndelay = "1h30m"\nbackoff = 1.5\n[storage]\ninline_max = "1 KiB"\n'
+    seed = b'format = 1\n[retry]\nattempts = 3\ndelay = "1h30m"\nbackoff = 1.5\n'
+    seed += b'[storage]\ninline_max = "1 KiB"\n'
     for _ in range(ROUNDS):
         try:
             config.parse(mutate_bytes(rng, seed), "c")

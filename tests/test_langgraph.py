@@ -192,7 +192,8 @@ def test_inspection_imports_nothing_that_a_blob_names_and_needs_no_langgraph(sto
         import os, {module}
         from tests.test_langgraph import *
         chat(CastoreSaver("store")).invoke({{"messages": [("user", "hello there")]}}, T)
-        build(CastoreSaver("store")).invoke({{"mode": "", "log": [{module}.Order(1)]}}, {{"configurable": {{"thread_id": "u"}}}})
+        u = {{"configurable": {{"thread_id": "u"}}}}
+        build(CastoreSaver("store")).invoke({{"mode": "", "log": [{module}.Order(1)]}}, u)
         os.remove("notes")
     """,
     )
@@ -202,7 +203,7 @@ def test_inspection_imports_nothing_that_a_blob_names_and_needs_no_langgraph(sto
         import os, sys
         sys.modules["langgraph"] = sys.modules["langchain_core"] = None
         from castore.cli.group import cli
-        for words in ("ls", "show t", "diff t", "log t", "show u", "diff u", "cat u log", "verify", "report"):
+        for words in "ls,show t,diff t,log t,show u,diff u,cat u log,verify,report".split(","):
             assert not cli(["-C", "store", *words.split()], standalone_mode=False)
         assert not os.path.exists("notes")
     """,

@@ -1,5 +1,6 @@
 """Stored bytes grow with the change, not with the value."""
 
+import itertools
 import random
 import subprocess
 
@@ -83,7 +84,7 @@ def test_chunks_do_not_depend_on_how_the_bytes_arrive():
     data = rng.randbytes(20_000_000)
     cuts = [0, *sorted(rng.randrange(len(data)) for _ in range(25)), len(data)]
     whole = list(chunking.chunks([data]))
-    assert list(chunking.chunks(data[a:b] for a, b in zip(cuts, cuts[1:], strict=False))) == whole
+    assert list(chunking.chunks(data[a:b] for a, b in itertools.pairwise(cuts))) == whole
     assert b"".join(whole) == data
     assert max(map(len, whole)) <= chunking.CHUNK_MAX_BYTES
 

@@ -62,7 +62,7 @@ def test_an_unsafe_mount_option_gets_a_warning():
 @pytest.mark.parametrize("filesystem", ["ext4", "xfs"])
 def test_power_cuts(filesystem):
     rounds, run = os.environ.get("POWER_CUTS", 10), f"{sys.executable} -m tools.torture.powercut"
-    options = ["--fs", filesystem, "--rounds", rounds, "--after", 0.3, 0.7]
+    options = ["--fs", filesystem, "--rounds", rounds, "--after", 0.25, 0.5]
     done = rig(
         "powercut-rig",
         *options,

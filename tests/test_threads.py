@@ -181,7 +181,11 @@ def test_a_forked_child_uses_the_parents_store_object(store):
         import castore, os
         store = castore.Store("store")
         store.thread("t").save({"n": 0})
-        children = [os.fork() or [store.thread("t").save({"n": n}) for n in range(20)] and os._exit(0) for _ in range(3)]
+        def write():
+            for n in range(20):
+                store.thread("t").save({"n": n})
+            os._exit(0)
+        children = [os.fork() or write() for _ in range(3)]
         assert all(os.waitpid(pid, 0)[1] == 0 for pid in children)
     """,
     )
@@ -334,7 +338,8 @@ def test_a_read_only_store_can_be_read_and_refuses_writes():
         for words in (["save", "t", "f"], ["save", "t", "f"]):
             python("-m", "castore", "-C", "disk", *words)
         subprocess.check_call("mount -o remount,ro disk", shell=True)
-        for words in ("ls", "status", "metrics", "log t", "show t", "diff t", "cat t f", "verify", "report", "extract t out", "backup copy"):
+        looks = "ls,status,metrics,log t,show t,diff t,cat t f,verify,report,extract t o,backup b"
+        for words in looks.split(","):
             python("-m", "castore", "-C", "disk", *words.split())
         for words in ("save t f", "save new f", "rm t", "beat", "verify --repair"):
             said = python("-m", "castore", "-C", "disk", *words.split(), code=1).stderr
@@ -365,7 +370,8 @@ def test_users_of_one_group_share_a_store(app):
         def work():
             store = castore.Store(root, shared=True)
             with store.thread("t").claim():
-                store.thread("t", keep_last=1).save({"v": os.urandom(50_000), "same": bytes(range(256)) * 999})
+                state = {"v": os.urandom(50_000), "same": random.Random(0).randbytes(50_000)}
+                store.thread("t", keep_last=1).save(state)
             store.run(len, "abc", thread=f"run-{os.getuid()}")
             assert not store.beat().problems and not store.verify()
         def refused():

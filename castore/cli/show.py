@@ -19,6 +19,7 @@ from castore.text import printable, to_json
 from castore.threads import checkpoints, graphs, inert, rendering, status
 from castore.threads.diffing import Change
 from castore.threads.files import FILE_TYPES
+from castore.threads.questions import open_questions
 
 _SHOWN_KEYS = 40
 _SHOWN_ITEMS = 12
@@ -50,7 +51,7 @@ def show(thread: str, at: str | None, everything: bool, as_json: bool) -> None:
         kept = [*keys[: _SHOWN_KEYS // 4], *keys[_SHOWN_KEYS // 4 + hidden :]] if hidden else None
         about = asdict(status.info(root, log)) | {
             "origin": log.header.origin,
-            "questions": status.questions(root, log, as_json=True),
+            "questions": open_questions(root, log, as_json=True),
             "checkpoint": record and _about(reader, record),
             "state": checkpoints.view(reader, record, kept) if record else {},
         }

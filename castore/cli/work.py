@@ -12,7 +12,8 @@ from castore.heartbeat.app import load_handler
 from castore.runs.handlers import Handler
 from castore.storage.root import is_store
 from castore.store import Store
-from castore.threads import encoding, inert, rendering, status
+from castore.threads import encoding, inert, rendering
+from castore.threads.questions import open_questions
 
 CALL_SETTINGS = {"ignore_unknown_options": True}  # so that an argument may be a negative number
 target_argument = click.argument("target", metavar="MOD:FUNC")
@@ -102,7 +103,7 @@ def run(target: str, args: tuple[str, ...], thread: str, as_json: bool) -> None:
         if as_json:
             root = store._root
             asked = common.with_thread(
-                root, thread, lambda log: status.questions(root, log, as_json=True)
+                root, thread, lambda log: open_questions(root, log, as_json=True)
             )
             output.say_json(
                 {"thread": thread, "status": store.thread(thread).status, "questions": asked}

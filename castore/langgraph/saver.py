@@ -4,7 +4,7 @@ import asyncio
 import builtins
 import logging
 from collections.abc import AsyncIterator, Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from itertools import islice
 from typing import Any, Self, TypeVar
 
@@ -27,6 +27,7 @@ from castore.langgraph.deletions import witness
 from castore.storage import access
 from castore.storage.config import positive
 from castore.storage.manifest import Log
+from castore.storage.packing import RAW_BYTES, Plain
 from castore.storage.reading import Reader
 from castore.storage.records import Node, Writes
 from castore.store import Store
@@ -183,7 +184,9 @@ class CastoreSaver(BaseCheckpointSaver[Any]):
 
         def finish() -> RunnableConfig:
             under = graphs.new_node(ns, id, None, merged, ()).under if ns else None
-            self._write(str(thread_id), ns if parent_id else "", parent_id or under, id, write)
+            self._write(
+                str(thread_id), ns if parent_id else "", parent_id or under, id, plains, write
+            )
             return serializing.config_of(thread_id, ns, id)
 
         return finish
@@ -200,7 +203,13 @@ class CastoreSaver(BaseCheckpointSaver[Any]):
         }
 
     def _write(
-        self, name: str, ns: str, anchor: str | None, own: str | None, write: Callable[[Log], None]
+        self,
+        name: str,
+        ns: str,
+        anchor: str | None,
+        own: str | None,
+        plains: Mapping[str, Plain],
+        write: Callable[[Log], None],
     ) -> None:
         seen = witness(self._root, name)
 
@@ -212,7 +221,10 @@ class CastoreSaver(BaseCheckpointSaver[Any]):
             write(log)
             seen.saw(log, anchor, own)
 
-        with seen.turn:  # in turn, a task's writes can refer to the checkpoint put just before
+        # A checkpoint and its neighbouring writes hold the same bytes, and the later can refer to
+        # the earlier only if it waits for it. Small ones gain more by being planned side by side.
+        large = any(len(part) > RAW_BYTES for each in plains.values() for part in each.segments())
+        with seen.turn if large else nullcontext():
             access.using(self._root, name, admitted)
 
     def put_writes(
@@ -235,7 +247,7 @@ class CastoreSaver(BaseCheckpointSaver[Any]):
         def write(log: Log) -> None:
             graphs.put_writes(self._root, log, Writes(id, task, ns, task_path), plains)
 
-        return lambda: self._write(str(thread_id), ns, id, None, write) if plains else None
+        return lambda: self._write(str(thread_id), ns, id, None, plains, write) if plains else None
 
     def get_delta_channel_history(
         self, *, config: RunnableConfig, channels: Sequence[str]

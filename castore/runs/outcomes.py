@@ -16,6 +16,7 @@ from castore.storage.root import Root
 from castore.system import clock, host
 from castore.text import quoted, storable
 from castore.threads import decoding, encoding, status
+from castore.threads.questions import open_questions
 
 
 def conclude(scope: Scope, result: Any, error: BaseException | None) -> Any:
@@ -128,7 +129,7 @@ def held(root: Root, log: Log) -> Held:
 
 
 def waiting(root: Root, log: Log) -> Waiting:
-    questions = status.questions(root, log)
+    questions = open_questions(root, log)
     if log.state.status == "waiting" and questions:
         gate = f"{quoted(log.name)} {quoted(questions[0].id)}"
         return Waiting(

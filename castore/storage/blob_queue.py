@@ -4,6 +4,7 @@ from collections import deque
 from typing import TYPE_CHECKING
 
 from castore.storage import blobs
+from castore.storage.chunking import Buffer
 from castore.storage.manifest import Draft, Log
 from castore.storage.root import Root
 from castore.system import fs
@@ -22,7 +23,7 @@ class BlobQueue:
         self._pool: ThreadPoolExecutor | None = None
         self._writes: deque[Future[int]] = deque()
 
-    def add(self, data: bytes, frame: bytes | None = None) -> str:
+    def add(self, data: Buffer, frame: bytes | None = None) -> str:
         digest = blobs.digest_of(data)
         if not self._seen:
             self._writer.prepare()
@@ -36,7 +37,7 @@ class BlobQueue:
         self._writer.prepare()
         self._stored += self._writer.adopt(source, digest)
 
-    def _submit(self, digest: str, data: bytes, frame: bytes | None) -> None:
+    def _submit(self, digest: str, data: Buffer, frame: bytes | None) -> None:
         self._drain(2 * _WRITERS)
         try:
             from concurrent.futures import ThreadPoolExecutor

@@ -11,6 +11,7 @@ from blake3 import blake3
 from castore.errors import Damaged
 from castore.storage import layout
 from castore.storage.cache import Cache
+from castore.storage.chunking import Buffer
 from castore.storage.manifest import Log, damaged
 from castore.storage.root import Root
 from castore.system import fs
@@ -31,11 +32,11 @@ _codecs = _Codecs()
 _sound: Cache[tuple[str, int, int, int], bool] = Cache(20_000)  # files that were seen to be whole
 
 
-def digest_of(data: bytes) -> str:
+def digest_of(data: Buffer) -> str:
     return blake3(data).hexdigest()
 
 
-def compress(data: bytes) -> bytes:
+def compress(data: Buffer) -> bytes:
     return _codecs.compressor.compress(data)
 
 
@@ -123,7 +124,7 @@ class BlobWriter:
             self._log.folder.sync()
             self._log.blobs_anchored = True
 
-    def add(self, digest: str, data: bytes, frame: bytes | None = None) -> int:
+    def add(self, digest: str, data: Buffer, frame: bytes | None = None) -> int:
         """Store a blob unless the thread has it. Returns the bytes that the thread gained."""
         folder, path = self._log.folder, path_in(self._log, digest)
         if folder.is_file(path):
@@ -134,7 +135,7 @@ class BlobWriter:
                 set_aside(self._root, self._log, layout.blob(digest))
         pooled = f"{layout.POOL}/{layout.blob(digest)}"
         large = len(data) >= _POOL_MIN_BYTES
-        if large and (size := self._link_pooled(pooled, path, data)):
+        if large and (size := self._link_pooled(pooled, path, digest)):
             return size
         frame = frame or compress(data)
         self._publish(path, frame)
@@ -144,10 +145,11 @@ class BlobWriter:
                 folder.link(path, self._root.dir, pooled)
         return len(frame)
 
-    def _link_pooled(self, pooled: str, path: str, data: bytes) -> int:
+    def _link_pooled(self, pooled: str, path: str, digest: str) -> int:
         with suppress(OSError):
             frame = read_frame(self._root.dir, pooled)
-            if decompress(frame) == data and self._root.dir.link(pooled, self._log.folder, path):
+            whole = contents(frame, digest) is not None
+            if whole and self._root.dir.link(pooled, self._log.folder, path):
                 return len(frame)
         return 0
 
@@ -182,12 +184,8 @@ class BlobWriter:
     def fetch(self, source: Log, digest: str) -> int:
         """Copy a blob from another store, unless this one has it. Returns the bytes copied."""
         path, pooled = path_in(self._log, digest), f"{layout.POOL}/{layout.blob(digest)}"
-        if self._log.folder.is_file(path):
+        if self._log.folder.is_file(path) or self._link_pooled(pooled, path, digest):
             return 0
-        with suppress(OSError):
-            whole = contents(read_frame(self._root.dir, pooled), digest) is not None
-            if whole and self._root.dir.link(pooled, self._log.folder, path):
-                return 0
         return self.add(digest, *_read(source, digest))
 
     def sync(self) -> None:

@@ -8,8 +8,8 @@ CHUNK_MAX_BYTES = 4 * 2**20
 Buffer = bytes | memoryview
 
 
-def chunks(segments: Iterable[Buffer]) -> Iterator[bytes]:
-    """The segments' bytes, cut anew. Each chunk is a copy, which its owner can no longer change."""
+def chunks(segments: Iterable[Buffer]) -> Iterator[Buffer]:
+    """The segments' bytes, cut anew. What their owner could still change is copied."""
     from pyfastcdc import FastCDC
 
     cutter = FastCDC(CHUNK_MIN_BYTES, min_size=CHUNK_MIN_BYTES, max_size=CHUNK_MAX_BYTES)
@@ -24,7 +24,7 @@ def chunks(segments: Iterable[Buffer]) -> Iterator[bytes]:
         while held_bytes + len(rest) >= CHUNK_MAX_BYTES:
             if not held:
                 length = first_cut(rest[:CHUNK_MAX_BYTES])
-                yield bytes(rest[:length])
+                yield rest[:length] if type(segment) is bytes else bytes(rest[:length])
                 rest = rest[length:]
                 continue
             window = b"".join([*held, rest[: CHUNK_MAX_BYTES - held_bytes]])

@@ -5,26 +5,13 @@ from datetime import datetime
 from typing import Any
 
 from castore import units
-from castore.errors import Unregistered
 from castore.storage import layout
 from castore.storage import records as r
 from castore.storage.manifest import Log
-from castore.storage.reading import Reader
 from castore.storage.records import Status
 from castore.storage.root import Root
 from castore.text import quoted, shorten
-from castore.threads import claims, decoding, graphs, inert
-
-
-@dataclass(frozen=True)
-class Question:
-    """A gate that waits for an answer. `id` names this one asking; `name` any of that name."""
-
-    id: str
-    name: str
-    payload: Any
-    asked: datetime
-    deadline: datetime | None = None
+from castore.threads import claims
 
 
 @dataclass(frozen=True)
@@ -112,12 +99,19 @@ def _diagnose(root: Root, log: Log, status: Status) -> dict[str, Any]:
     if status == "held" and isinstance(record, r.Note | r.Stage):
         why = "staged on hold" if isinstance(record, r.Stage) else record.why
         return {"cause": why, "fix": retry}
+    return {"cause": _graph_error(root, log), "fix": retry}
+
+
+def _graph_error(root: Root, log: Log) -> str:
+    from castore.storage.reading import Reader  # not at the top: `ls` seldom needs to read a value
+    from castore.threads import graphs, inert
+
     reader = Reader(log, root.values)
     errors = [w for w in graphs.head_signals(log) if w.slot == graphs.ERROR_SLOT]
     views = [inert.view(reader, reader.locate(w.record, w.key)) for w in errors]
     views.sort(key=lambda view: "CancelledError" in str(view))  # a sibling's failure did that
     cause = views[0] if views and isinstance(views[0], str) else "a node failed"
-    return {"cause": shorten(cause, 4000), "fix": retry}
+    return shorten(cause, 4000)
 
 
 def _diagnose_wait(root: Root, log: Log) -> dict[str, Any]:
@@ -134,32 +128,3 @@ def _diagnose_wait(root: Root, log: Log) -> dict[str, Any]:
 
 def open_asks(log: Log) -> list[r.Ask]:
     return [log.get(at, r.Ask) for at in log.state.asked.values()]
-
-
-def questions(root: Root, log: Log, *, as_json: bool = False) -> list[Question]:
-    reader, found = Reader(log, root.values), []
-    for ask in open_asks(log):
-        if not ask.sleep:
-            stored = reader.locate(ask, "question")
-            try:
-                foreign = as_json or stored.value.type.startswith("serde:")
-                payload = inert.view(reader, stored) if foreign else decoding.load(reader, stored)
-            except Unregistered:
-                payload = inert.view(reader, stored)
-            deadline = None if ask.deadline is None else units.moment(ask.deadline)
-            found.append(Question(ask.slot, ask.name, payload, units.moment(ask.time), deadline))
-    if not found and log.state.status == "waiting":
-        for write in graphs.head_signals(log):
-            found += _interrupts(reader, write)
-    return list({question.id: question for question in found}.values())
-
-
-def _interrupts(reader: Reader, write: graphs.Write) -> list[Question]:
-    view = inert.view(reader, reader.locate(write.record, write.key))
-    found = []
-    for each in view if isinstance(view, list) else [view]:
-        inner = each.get("v") if isinstance(each, dict) else None
-        about = inner if isinstance(inner, dict) and "value" in inner else {"value": each}
-        asked = units.moment(write.record.time)
-        found.append(Question(str(about.get("id", write.task)), "interrupt", about["value"], asked))
-    return found

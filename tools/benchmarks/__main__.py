@@ -1,4 +1,4 @@
-"""Run castore beside its peers. Each ratio is castore's figure over the peer's in the same round."""
+"""Run castore beside its peers. A ratio is castore's figure over the peer's in the same round."""
 
 import argparse
 

@@ -1,6 +1,7 @@
 """LangGraph on each saver, with every write synced."""
 
 import asyncio
+import os
 import uuid
 from contextlib import contextmanager
 from functools import partial
@@ -42,6 +43,23 @@ def postgres(url, _):
             saver.conn.execute(f"DROP SCHEMA {schema} CASCADE")
 
 
+class Floor(InMemorySaver):
+    """The least that a saver can do and still sync: one bare append for each call."""
+
+    def __init__(self, folder):
+        super().__init__()
+        self.fd = os.open(folder / "log", os.O_CREAT | os.O_WRONLY | os.O_APPEND | os.O_DSYNC)
+        self.stack.callback(os.close, self.fd)
+
+    def put(self, *args):
+        os.write(self.fd, b"x" * 500)
+        return super().put(*args)
+
+    def put_writes(self, *args, **kwargs):
+        os.write(self.fd, b"x" * 500)
+        return super().put_writes(*args, **kwargs)
+
+
 def race(bench, work, **more):
     def on(make, folder):
         with make(folder) as saver:
@@ -53,6 +71,7 @@ def race(bench, work, **more):
         "SqliteSaver": sqlite,
         "InMemorySaver": lambda _: InMemorySaver(),
     }
+    savers["InMemorySaver and bare appends"] = Floor
     if bench.options.postgres:
         savers["PostgresSaver"] = partial(postgres, bench.options.postgres)
     return bench.race({name: partial(on, make) for name, make in savers.items()} | more)
@@ -60,7 +79,7 @@ def race(bench, work, **more):
 
 def report(bench, work, results, time=None, disk=None):
     bench.ratio(work, results, "SqliteSaver", target=time)
-    for peer in ("PostgresSaver", "InMemorySaver"):
+    for peer in ("PostgresSaver", "InMemorySaver", "InMemorySaver and bare appends"):
         bench.ratio("", results, peer)
     bench.ratio("… on disk", results, "SqliteSaver", "bytes", disk)
 

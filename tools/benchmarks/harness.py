@@ -63,7 +63,7 @@ class Bench:
             os.sync()
 
     def race(self, contenders, rounds=None):
-        """Run each in a new folder in every round, rotating who goes first. Each returns figures."""
+        """Collect each one's figures, in a new folder every round, rotating who goes first."""
         results, names = {name: [] for name in contenders}, list(contenders)
         for turn in range(rounds or self.options.rounds):
             for name in names[turn % len(names) :] + names[: turn % len(names)]:

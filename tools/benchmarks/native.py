@@ -14,7 +14,8 @@ MIB = 2**20
 DBOS_STEPS = """
 import sys, time
 from dbos import DBOS
-DBOS(config={"name": "bench", "system_database_url": f"sqlite:///{sys.argv[1]}/db", "run_admin_server": False, "log_level": "ERROR"})
+quiet = {"run_admin_server": False, "log_level": "ERROR"}
+DBOS(config={"name": "bench", "system_database_url": f"sqlite:///{sys.argv[1]}/db", **quiet})
 step = DBOS.step(name="step")(lambda n: sys.argv[3])
 job = DBOS.workflow(name="job")(lambda: len([step(n) for n in range(int(sys.argv[2]))]))
 DBOS.launch()

@@ -1,4 +1,4 @@
-"""Under tools/rigs/nfs-rig: `python -m tools.torture.nfs [--commits N] [--kills N] [SCENARIO...]`."""
+"""Two NFS clients on one store. Run `python -m tools.torture.nfs` under tools/rigs/nfs-rig."""
 
 import argparse
 import os
@@ -29,7 +29,7 @@ def until(condition):
 
 
 def soak(options):
-    """Writers, racing creates, moves, pruning and deletes on both clients, with kills and backups."""
+    """The whole workload on both clients at once, with kills and backups."""
     roots, stores = clients("soak")
     rng, acks, kills, backups = random.Random(options.seed), workload.Acks(), 0, 0
     target = f"{os.environ['NFS_B']}/soak-backup"
