@@ -31,6 +31,9 @@ if TYPE_CHECKING:
         UsageError,
         Waiting,
     )
+    from castore.heartbeat.health import Health
+    from castore.heartbeat.ledger import BeatReport
+    from castore.runs.batches import Override
     from castore.runs.freshness import Fresh, fresh
     from castore.runs.gates import ask, sleep
     from castore.runs.handlers import Handler, handler
@@ -40,14 +43,21 @@ if TYPE_CHECKING:
     from castore.runs.steps import step
     from castore.store import Store
     from castore.thread import Thread
+    from castore.threads.importing import ImportReport
     from castore.threads.questions import Question
     from castore.threads.registry import register
     from castore.threads.resources import Resource, factory, resource, secret
     from castore.threads.status import ThreadInfo
+    from castore.upkeep.backup import BackupReport
+    from castore.upkeep.inspection import Finding
+    from castore.upkeep.pruning import Action
 
 __version__ = "1.0.0"
 
 __all__ = [
+    "Action",
+    "BackupReport",
+    "BeatReport",
     "Busy",
     "Cancelled",
     "Checkpoint",
@@ -58,12 +68,16 @@ __all__ = [
     "Diverged",
     "Error",
     "Fatal",
+    "Finding",
     "Fresh",
     "Handler",
+    "Health",
     "Held",
+    "ImportReport",
     "NewerFormat",
     "NotAStore",
     "NotFound",
+    "Override",
     "Question",
     "ReadOnly",
     "Resource",
@@ -95,6 +109,13 @@ __all__ = [
 
 # Each name is imported on first use, so that a short command loads only the layers it needs.
 _HOMES = {
+    "Health": "heartbeat.health",
+    "BeatReport": "heartbeat.ledger",
+    "Override": "runs.batches",
+    "ImportReport": "threads.importing",
+    "BackupReport": "upkeep.backup",
+    "Finding": "upkeep.inspection",
+    "Action": "upkeep.pruning",
     "Checkpoint": "checkpoint",
     "Fresh": "runs.freshness",
     "fresh": "runs.freshness",

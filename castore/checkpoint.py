@@ -1,6 +1,6 @@
 """One entry of a thread's history."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from datetime import datetime
 from typing import Any, TypeVar
 
@@ -39,6 +39,9 @@ class Checkpoint:
 
     def __contains__(self, key: object) -> bool:
         return key in self.keys()
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self.keys())
 
     def keys(self) -> list[str]:
         return self._read(lambda log, record: list(checkpoints.entries(log, record)))

@@ -178,7 +178,7 @@ class Model:
         action = self.rng.choice(
             ["answer"] * 4 + ["retry", "retry", "break", "resolve", "cancel", "delete", "prune"]
         )
-        self._require(name in self.deleted or thread.exists, f"a false 'no such thread' for {name}")
+        self._require(thread.exists or name in self.deleted, f"a false 'no such thread' for {name}")
         self.overridden |= {name} if action in ("break", "resolve", "cancel", "delete") else set()
         self.deleted |= {name} if action == "delete" else set()
         with suppress(castore.NotFound, castore.Conflict, castore.Busy):

@@ -93,6 +93,10 @@ CHANGES = {
     "retry": (stalled, lambda store: store.thread("t").retry()),
     "fork": (saved, lambda store: store.thread("t").fork("u", edits={"n": 0})),
     "prune": (archived, prune),
+    "prune with no blobs": (
+        lambda store, _: [store.thread("t").save({"n": n}) for n in (1, 2)],
+        prune,
+    ),
     "delete": (archived, lambda store: store.thread("t").delete()),
 }
 

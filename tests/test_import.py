@@ -1,7 +1,10 @@
 """Importing from other savers."""
 
 import os
+import shutil
 import sqlite3
+import subprocess
+import tempfile
 from pathlib import Path
 
 import pytest
@@ -11,7 +14,7 @@ from langgraph.checkpoint.sqlite import SqliteSaver
 from langgraph.types import Command
 
 from castore.langgraph import CastoreSaver
-from tests.helpers import manifest, rows
+from tests.helpers import manifest, needs_root, rows
 from tests.test_langgraph import T, build
 
 
@@ -83,3 +86,35 @@ def test_a_file_that_is_no_such_database_changes_nothing(cli, kind):
         connection.close()
     assert "hint: " in cli("import", "f", code=2 if kind == "missing" else 1).stderr
     assert not os.path.exists("store")
+
+
+@pytest.mark.slow
+@needs_root()
+def test_a_real_postgres_saver_can_be_copied(store):
+    postgres = pytest.importorskip("langgraph.checkpoint.postgres")
+    if not (programs := sorted(Path("/usr/lib/postgresql").glob("*/bin"))):
+        pytest.skip("needs Debian's postgresql")
+    with tempfile.TemporaryDirectory() as home:
+        shutil.chown(home, "postgres")
+
+        def control(*words):
+            subprocess.run(
+                [programs[-1] / "pg_ctl", "-D", f"{home}/data", *words],
+                user="postgres",
+                cwd=home,
+                check=True,
+            )
+
+        control("init", "-o", "-E UTF8")
+        control("start", "-o", f"-k {home} -h ''")  # on a socket in its own folder, and no port
+        try:
+            with postgres.PostgresSaver.from_conn_string(f"host={home} user=postgres") as theirs:
+                theirs.setup()
+                old, ours = fill(theirs), CastoreSaver(store)
+                ours.import_from(theirs)
+                same(ours, theirs)
+                assert build(ours).invoke(Command(resume="go"), T) == old.invoke(
+                    Command(resume="go"), T
+                )
+        finally:
+            control("stop", "-m", "immediate")

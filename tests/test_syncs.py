@@ -7,10 +7,11 @@ from pathlib import Path
 import pytest
 
 import castore
+from castore.storage import removal
 from castore.system import fs
 from tests import faulty
 from tests.helpers import damage, holds
-from tests.test_crashes import CHANGES, bench, big  # noqa: F401 - `bench` is a fixture
+from tests.test_crashes import CHANGES, bench, big, each_call  # noqa: F401 - `bench` is a fixture
 
 DISPENSABLE = (
     "tmp/",
@@ -126,3 +127,16 @@ def test_a_repair_destroys_no_byte_wherever_it_is_cut(disk, fault):
         cut.verify(repair=True)
         assert damage(cut) == []
         assert len(cut.thread("t").history()) == 2 - (fault in ("line", "blob"))
+
+
+@pytest.mark.parametrize(("name", "tidy"), [("stall", False), ("prune with no blobs", True)])
+def test_finishing_what_a_killed_process_began_is_itself_safe_to_cut(bench, name, tidy):  # noqa: F811
+    for test, after, _, _ in each_call(
+        bench, name, {"fsync", "link"}, lambda test: test.disk.kill()
+    ):
+        store = castore.Store(test.top / "store")
+        assert store.thread("t").exists
+        if tidy:
+            removal.clear_temp(store._root)
+        for change in [None, *test.disk.unsynced()]:
+            test.check(test.disk.image([change] if change else []), after, [], returned=False)

@@ -57,5 +57,4 @@ def supersede(
     root.logs.drop(old.impulse)
     old.close()
     removal.sweep_generations(root, draft)
-    folder.sync()
     removal.clear_leftovers(root, old.impulse)

@@ -130,6 +130,7 @@ def sweep_generations(root: Root, log: Log) -> None:
             log.folder.unlink(entry)
         elif layout.is_blobs(entry) and entry != layout.blobs(log.generation):
             remove_blobs(root, log.folder, entry)
+    log.folder.sync()  # before the note goes that would bring a beat back to finish this
 
 
 def clear_leftovers(root: Root, impulse: str, *, deleted: bool = False) -> None:

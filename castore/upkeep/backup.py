@@ -218,7 +218,6 @@ class _Copy:
         folder, draft = ours.folder, layout.DRAFT + host.token()
         removal.mark_unfinished(self._target, self._impulse)
         self._write_manifest(source, folder, draft)
-        folder.sync()
         folder.link(draft, folder, layout.manifest(source.generation))
         folder.sync()
         ours.close()

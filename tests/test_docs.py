@@ -1,0 +1,130 @@
+"""The samples in the docs and the examples run, and the references are complete.
+
+A page's `python`, `sh` and `toml` blocks run in order, in one folder. A Python block whose first
+line is `# NAME.py` is saved as that file.
+"""
+
+import os
+import re
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+import castore
+from castore.cli.group import cli
+from castore.storage import config, lines, records
+from tests.conftest import REPO
+from tests.helpers import python
+
+PAGES = [REPO / "README.md", *sorted((REPO / "docs").glob("*.md"))]
+BLOCK = re.compile(r"^```(python|sh|toml)\n(.*?)^```", re.M | re.S)
+
+
+def page(name):
+    return (REPO / "docs" / name).read_text()
+
+
+@pytest.mark.parametrize(
+    "path", [p for p in PAGES if BLOCK.search(p.read_text())], ids=lambda p: p.name
+)
+def test_a_pages_samples_run(path):
+    script = ["import subprocess"]
+    for language, code in BLOCK.findall(path.read_text()):
+        if language == "toml":
+            assert config.parse(code.encode(), "sample") != config.Config()
+        elif named := re.match(r"# (\w+\.py)\n", code):
+            Path(named[1]).write_text(code)
+        elif language == "python":
+            script.append(code)
+        else:
+            for program in re.findall(r"\b(rsync|flock|jq|zstd|b3sum)\b", code):
+                if not shutil.which(program):
+                    pytest.skip(f"needs {program}")
+            script.append(
+                f"subprocess.run(['bash', '-eo', 'pipefail', '-c', {code!r}], check=True)"
+            )
+    Path("samples.py").write_text("\n".join(script))
+    python(
+        "samples.py",
+        env=os.environ | {"PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}"},
+    )
+
+
+@pytest.mark.parametrize(
+    ("name", "says"),
+    [
+        ("training", ["killed: starting at epoch 16", "the same weights"]),
+        ("pipeline", ["failed at", "waiting at", "published a total of 5,995 words"]),
+        (
+            "agent",
+            ["1 failed", "(refunding o-17)", '[0] human: "Hello"', "Done. o-17 is refunded."],
+        ),
+    ],
+)
+def test_an_example_runs(name, says):
+    said = python(REPO / "examples" / f"{name}.py").stdout
+    assert all(part in said for part in says), said
+    assert said.count("(refunding") <= 1
+
+
+def test_links_lead_somewhere():
+    for path in PAGES:
+        for target, anchor in re.findall(
+            r"\]\(([^)#]*)#?([^)]*)\)", BLOCK.sub("", path.read_text())
+        ):
+            linked = path.parent / target if target else path
+            assert linked.exists(), f"{path.name}: {target}"
+            titles = re.findall(r"(?m)^#+ (.*)", linked.read_text()) if anchor else []
+            assert not anchor or anchor in [t.lower().replace(" ", "-") for t in titles], anchor
+
+
+def test_the_references_name_everything():
+    members = [
+        name for cls in (castore.Store, castore.Thread) for name in vars(cls) if name[0] != "_"
+    ]
+    assert [
+        n for n in [*castore.__all__, *members] if not re.search(rf"`{n}\b", page("api.md"))
+    ] == []
+    assert [key for key in config._READERS if f"`{key}`" not in page("config.md")] == []
+    for name in cli.list_commands(None):
+        rows = "".join(
+            row for row in page("cli.md").splitlines() if re.match(rf"\| `{name}\b", row)
+        )
+        options = [
+            max(p.opts, key=len) for p in cli.get_command(None, name).params if p.opts[0][0] == "-"
+        ]
+        assert rows
+        assert [option for option in options if f"`{option}`" not in rows] in ([], ["--json"])
+    for kind in records.AnyRecord.__args__:
+        (row,) = re.findall(
+            rf"(?m)^\| (?:`\w+`, )*`{kind.__struct_config__.tag}`[^|]*\|([^|]*)\|.*\|$",
+            page("format.md"),
+        )
+        own = set(kind.__struct_fields__) - set(records.Record.__struct_fields__)
+        assert set(re.findall(r"`(\w+)`", row)) == own, kind
+
+
+def test_the_formats_worked_example_is_a_real_thread(store):
+    text = re.search(r'(?s)```text\n(\{"kind":"thread".*?)```', page("format.md"))[1]
+    assert all(lines.parse(line.encode(), 0).record for line in text.splitlines())
+    (folder := Path(store.root, "bonds/history/00000001/train")).mkdir(parents=True)
+    (folder / "manifest.jsonl").write_text(text)
+    store.verify(repair=True)
+    assert store.thread("train").load()["log"] == [f"epoch {n}: ok" for n in range(61)]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("source", ["wheel", "git"])
+def test_installed_outside_the_checkout_the_demo_runs(source, monkeypatch):
+    monkeypatch.delenv("PYTHONPATH")
+    if source == "wheel":
+        python("-m", "build", "--wheel", "--outdir", "dist", REPO)
+    python("-m", "venv", "venv")
+    wanted = next(Path("dist").glob("*.whl")) if source == "wheel" else f"git+{REPO.as_uri()}"
+    subprocess.run(["venv/bin/pip", "install", "-q", wanted], check=True)
+    assert "the same index" in subprocess.check_output(["venv/bin/castore", "demo"], text=True)
+    subprocess.run(["venv/bin/castore", "-C", "castore-demo", "report"], check=True)
+    assert list(Path("venv").glob("lib/*/site-packages/castore/py.typed"))

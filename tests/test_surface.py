@@ -1,0 +1,126 @@
+"""What is public, and which way imports point. A change to either has to be deliberate."""
+
+import ast
+import dataclasses
+import inspect
+import os
+import re
+from pathlib import Path
+
+import castore
+import castore.langgraph
+import castore.testing
+from castore.cli.group import cli as root_command
+from tests.conftest import REPO
+from tests.helpers import rows
+
+LISTED = REPO / "tests/public_surface.txt"
+LAYERS = [
+    "errors text units",
+    "system",
+    "storage",
+    "threads",
+    "runs",
+    "upkeep",
+    "heartbeat",
+    "checkpoint thread store",
+    "langgraph drill report testing demo",
+    "cli __main__ __init__",
+]
+
+
+def signature(function):
+    found = inspect.signature(function)
+    bare = [p.replace(annotation=p.empty) for p in found.parameters.values() if p.name != "self"]
+    return str(found.replace(parameters=bare, return_annotation=found.empty))
+
+
+def names():
+    for module in (castore, castore.langgraph, castore.testing):
+        for name in module.__all__:
+            thing, title = getattr(module, name), f"{module.__name__}.{name}"
+            if not inspect.isclass(thing):
+                yield title + signature(thing)
+                continue
+            made_by_users = name in ("Store", "Retry", "CastoreSaver")
+            bases = [base.__name__ for base in thing.__bases__ if issubclass(thing, Exception)]
+            yield (
+                title
+                + (signature(thing) if made_by_users else "")
+                + "".join(f" < {b}" for b in bases)
+            )
+            for field in dataclasses.fields(thing) if dataclasses.is_dataclass(thing) else ():
+                yield f"{title}.{field.name}"
+            for key, member in vars(thing).items():
+                if key[0] != "_" and (inspect.isfunction(member) or isinstance(member, property)):
+                    yield f"{title}.{key}" + (
+                        signature(member) if inspect.isfunction(member) else ""
+                    )
+
+
+def commands():
+    for name in root_command.list_commands(None):
+        for parameter in root_command.get_command(None, name).params:
+            for spelling in parameter.opts:
+                yield f"castore {name} {spelling if spelling[0] == '-' else spelling.upper()}"
+
+
+def json_fields(cli, module):
+    from langgraph.checkpoint.sqlite import SqliteSaver
+
+    Path("f").write_text("text")
+    with SqliteSaver.from_conn_string("db") as saver:
+        saver.setup()
+    Path("few").mkdir()
+    Path("few/f").write_text("some words")
+    job = f"{module}:job"
+    script = f"""init; save t f; save t f --pin p; extract t out; fork t u --edit f=1
+        diff t --against u; 3 run {job} -t r; show r; status; ls; metrics; answer r --yes
+        run {job} -t r; log r; log r --timing; log u; stage {job} -t s; retry s; beat
+        resolve s --why x; cancel u; drill {job} --answer ok=1 --sample 1; 1 drill {module}:odd
+        report; prune --keep-last 1; backup copy; rm u; import db; demo few
+        stage {job} -t w; 1 verify --app json"""
+    for line in re.split(r"[;\n]", script):
+        words = line.split()
+        code = int(words.pop(0)) if words[0].isdigit() else 0
+        for row in rows(cli(*words, "--json", code=code)):
+            for key, value in row.items():
+                yield f"castore {words[0]} --json .{key}"
+                inner = value[0] if value and isinstance(value, list) else value
+                nested = key in ("questions", "stuck", "origin", "checkpoint", "divergence")
+                for part in inner if nested and isinstance(inner, dict) else ():
+                    yield f"castore {words[0]} --json .{key}.{part}"
+
+
+def test_the_public_surface_is_as_listed(cli, app):
+    module = app("""
+        part = castore.step(name="part")(lambda: 1)
+        def job():
+            return part(), castore.ask("ok")
+        def odd():
+            return time.time_ns()
+    """)
+    found = sorted({*names(), *commands(), *json_fields(cli, module)})
+    if os.environ.get("UPDATE_SURFACE"):
+        LISTED.write_text("\n".join(found) + "\n")
+    assert found == LISTED.read_text().splitlines()
+
+
+def imports(path):
+    for node in ast.walk(ast.parse(path.read_text())):
+        if isinstance(node, ast.ImportFrom) and node.module.startswith("castore"):
+            yield from (f"{node.module}.{each.name}".split(".")[1] for each in node.names)
+
+
+def test_imports_point_down():
+    level = {name: number for number, layer in enumerate(LAYERS) for name in layer.split()}
+    for path in (REPO / "castore").rglob("*.py"):
+        own = path.relative_to(REPO / "castore").parts[0].removesuffix(".py")
+        assert [name for name in imports(path) if level[name] > level[own]] == [], path
+
+
+def test_every_error_is_a_castore_error():
+    classes = [getattr(castore, name) for name in castore.__all__]
+    errors = [cls for cls in classes if inspect.isclass(cls) and issubclass(cls, BaseException)]
+    assert len(errors) > 15
+    assert all(issubclass(cls, castore.Error) for cls in errors)

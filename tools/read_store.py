@@ -1,0 +1,97 @@
+"""Recover any value from a store without castore. Written from docs/format.md.
+
+    python read_store.py FOLDER              list the records that hold values
+    python read_store.py FOLDER KEY [OP]     print that key's bytes, at that op count or the last
+
+FOLDER is a thread's folder, such as ROOT/bonds/threads/NAME. It needs `zstandard` and `blake3`.
+"""
+
+import base64
+import json
+import sys
+from pathlib import Path
+
+import zstandard
+from blake3 import blake3
+
+
+class Thread:
+    def __init__(self, folder):
+        folder = Path(folder)
+        path = max(folder.glob("manifest*.jsonl"), key=self._rank)
+        self.blobs = folder / path.name.replace("manifest", "blobs").removesuffix(".jsonl")
+        self.records, self._lines, self._cache = {}, {}, {}
+        for number, line in enumerate(path.read_bytes().split(b"\n")[:-1], 1):
+            body = line.rpartition(b',"sum":')[0]
+            if line == body + b',"sum":"%s"}' % blake3(body).hexdigest(8).encode():
+                record = json.loads(line)
+                self.records[record.get("at", 0)] = record
+                self._lines[record.get("at", 0)] = line.decode()
+            elif not line.endswith(b"!"):
+                print(f"line {number} is torn or damaged, and is left out", file=sys.stderr)
+
+    @staticmethod
+    def _rank(path):
+        with open(path, "rb") as file:
+            header = json.loads(file.readline())
+        return header["seq"], header.get("generation", 0)
+
+    def _blob(self, name):
+        data = zstandard.decompress((self.blobs / f"{name}.zst").read_bytes())
+        if blake3(data).hexdigest() != name:
+            raise ValueError(f"blob {name} is damaged")
+        return data
+
+    def _own(self, at, key, recipe):
+        if "json" in recipe:
+            return _text_of(self._lines[at], ["values", key, "json"]).encode()
+        if "raw" in recipe:
+            return base64.b64decode(recipe["raw"])
+        if "zstd" in recipe:
+            return zstandard.decompress(base64.b64decode(recipe["zstd"]))
+        names = json.loads(self._blob(recipe["index"])) if "index" in recipe else recipe["blobs"]
+        return b"".join(map(self._blob, names))
+
+    def value(self, at, key):
+        recipe = self.records[at]["values"][key]
+        if "same" in recipe:
+            return self.value(recipe["same"], recipe.get("key", key))
+        if (at, key) not in self._cache:
+            data = self._own(at, key, recipe)
+            if "splice" in recipe:
+                sources = [data, *[self.value(*source) for source in recipe["sources"]]]
+                data = b"".join(
+                    sources[n][start : start + size] for n, start, size in recipe["splice"]
+                )
+            if recipe.get("hash") not in (None, blake3(data).hexdigest()):
+                raise ValueError(f"{key} at offset {at} does not match its hash")
+            self._cache[at, key] = data
+        return self._cache[at, key]
+
+
+def _text_of(line, path):
+    """The exact text of a nested field. Lines have no white space between tokens."""
+    decode, start = json.JSONDecoder().raw_decode, 0
+    for wanted in path:
+        name, end = decode(line, start + 1)
+        while name != wanted:
+            name, end = decode(line, decode(line, end + 1)[1] + 1)
+        start = end + 1
+    return line[start : decode(line, start)[1]]
+
+
+def main(folder, key=None, op=None):
+    thread = Thread(folder)
+    holders = [record for record in thread.records.values() if "values" in record]
+    if key is None:
+        for record in holders:
+            print(record.get("op", 0), record["kind"], json.dumps(list(record["values"])))
+        return
+    found = [r for r in holders if key in r["values"] and op in (None, str(r.get("op", 0)))]
+    if not found:
+        sys.exit(f"no such record has the key {key!r}; leave the key out to list them")
+    sys.stdout.buffer.write(thread.value(found[-1]["at"], key))
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:4]) if sys.argv[1:] else sys.exit(__doc__)
