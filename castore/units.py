@@ -75,7 +75,9 @@ def show_duration(duration_s: float) -> str:
     for unit, length in (("d", 86400), ("h", 3600), ("min", 60)):
         if duration_s >= 2 * length:
             return f"{duration_s / length:.0f} {unit}"
-    return f"{duration_s:.1f} s" if duration_s >= 1 else f"{duration_s * 1000:.1f} ms"
+    if duration_s >= 1:
+        return f"{duration_s:.1f} s"
+    return f"{duration_s * 1000:.{0 if duration_s >= 0.01 else 1}f} ms"
 
 
 def show_size(count: float) -> str:

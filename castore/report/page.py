@@ -108,7 +108,7 @@ def _threads(threads: list[ThreadInfo], links: dict[str, str]) -> Markup:
             badge(t.status),
             t.op,
             units.show_time(t.updated.timestamp())[:-1],
-            t.path or t.kind,
+            t.path,
         ]
         for t in threads[:_LISTED_MAX]
     ]
