@@ -362,10 +362,14 @@ def test_a_resolution_file(store, data, why, value):
     assert not (folder(store, "t") / "resolution").exists()
 
 
-def test_a_broken_resolution_file_is_reported_and_keeps_the_handler_from_running(store):
+@pytest.mark.parametrize(
+    ("text", "says"),
+    [('{"vale": 1}', "did you mean 'value'"), ('// note\n{"value": 1}', "object alone")],
+)
+def test_a_broken_resolution_file_is_reported_and_keeps_the_handler_from_running(store, text, says):
     store.stage(work, "t", thread="t")
-    (folder(store, "t") / "resolution").write_text('{"vale": 1}')
-    assert "did you mean 'value'" in store.beat([work]).problems[0]
+    (folder(store, "t") / "resolution").write_text(text)
+    assert says in store.beat([work]).problems[0]
     assert (store.thread("t").status, notes()) == ("pending", [])
 
 

@@ -1,6 +1,7 @@
 """One process of a drill. It drives the work to its end, or dies at a chosen boundary."""
 
 import os
+import pickle
 import signal
 import sys
 import traceback
@@ -109,8 +110,6 @@ def _skip_to(time_s: float) -> None:
 
 
 def main() -> None:
-    import pickle
-
     # The script comes on a pipe from the drill's own process, not from a store.
     sys.path[:] = pickle.load(sys.stdin.buffer)
     folder, kill_at, target = pickle.load(sys.stdin.buffer)
@@ -125,7 +124,3 @@ def main() -> None:
         child.leave(
             REFUSED if isinstance(error, UsageError) else FAILED, printable(message, keep="\n")
         )
-
-
-if __name__ == "__main__":
-    main()

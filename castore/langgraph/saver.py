@@ -2,9 +2,8 @@
 
 import asyncio
 import builtins
-import logging
 from collections.abc import AsyncIterator, Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import nullcontext, suppress
+from contextlib import suppress
 from itertools import islice
 from typing import Any, Self, TypeVar
 
@@ -17,39 +16,23 @@ from langgraph.checkpoint.base import (
     CheckpointTuple,
     DeltaChannelHistory,
     get_checkpoint_id,
-    get_checkpoint_metadata,
 )
 from langgraph.checkpoint.serde.base import SerializerProtocol
 
 from castore.errors import Damaged, UsageError
 from castore.langgraph import copying, serializing
 from castore.langgraph.deletions import witness
+from castore.langgraph.writing import Writer
 from castore.storage import access
 from castore.storage.config import positive
 from castore.storage.manifest import Log
-from castore.storage.packing import RAW_BYTES, Plain
 from castore.storage.reading import Reader
-from castore.storage.records import Node, Writes
+from castore.storage.records import Node
 from castore.store import Store
 from castore.thread import PathLike
 from castore.threads import forks, graphs, importing, listing, retention
 
 T = TypeVar("T")
-
-logger = logging.getLogger("castore.langgraph")
-
-
-def _address(config: RunnableConfig) -> tuple[Any, str, str | None]:
-    settings = config.get("configurable") or {}
-    if settings.get("thread_id") is None:
-        raise UsageError(
-            "the config names no thread", hint='pass {"configurable": {"thread_id": ...}}'
-        )
-    return (
-        settings["thread_id"],
-        settings.get("checkpoint_ns") or "",
-        settings.get("checkpoint_id") or None,
-    )
 
 
 class CastoreSaver(BaseCheckpointSaver[Any]):
@@ -84,6 +67,11 @@ class CastoreSaver(BaseCheckpointSaver[Any]):
     async def __aexit__(self, *_: object) -> None:
         pass
 
+    @property
+    def _writer(self) -> Writer:
+        """Made anew each time, since `with_allowlist` copies the saver and swaps its serde."""
+        return Writer(self._root, self.serde, self._keep_last)
+
     def _read(self, thread_id: Any, work: Callable[[Reader], T]) -> T | None:
         def read(log: Log | None) -> T | None:
             return work(Reader(log, self._root.values)) if log else None
@@ -91,7 +79,7 @@ class CastoreSaver(BaseCheckpointSaver[Any]):
         return access.using(self._root, str(thread_id), read)
 
     def get_tuple(self, config: RunnableConfig) -> CheckpointTuple | None:
-        thread_id, ns, id = _address(config)
+        thread_id, ns, id = serializing.address(config)
         seen = witness(self._root, str(thread_id))
 
         def read(log: Log | None) -> CheckpointTuple | None:
@@ -154,78 +142,7 @@ class CastoreSaver(BaseCheckpointSaver[Any]):
         metadata: CheckpointMetadata,
         new_versions: ChannelVersions,
     ) -> RunnableConfig:
-        return self._prepare_put(config, checkpoint, metadata, new_versions)()
-
-    def _prepare_put(
-        self,
-        config: RunnableConfig,
-        checkpoint: Checkpoint,
-        metadata: CheckpointMetadata,
-        new_versions: ChannelVersions,
-    ) -> Callable[[], RunnableConfig]:
-        """Serialize now, before a node can change the values, and return the writing."""
-        thread_id, ns, parent_id = _address(config)
-        serde, id = self.serde, checkpoint["id"]
-        values, versions = dict(checkpoint["channel_values"]), dict(checkpoint["channel_versions"])
-        merged = get_checkpoint_metadata(config, metadata)
-        plains = serializing.dump_frame(serde, checkpoint, merged)
-        plains |= serializing.dump_channels(serde, values, [c for c in values if c in new_versions])
-        unchanged = {c: version for c, version in versions.items() if c not in new_versions}
-
-        def write(log: Log) -> None:
-            parent = graphs.node(log, ns, parent_id) if parent_id else None
-            inherited = self._inherited(log, parent, unchanged) if parent else {}
-            rest = [c for c in values if c not in new_versions and c not in inherited]
-            everything = plains | serializing.dump_channels(serde, values, rest) if rest else plains
-            record = graphs.new_node(ns, id, parent_id, merged, {*values, *inherited})
-            graphs.put_node(self._root, log, record, everything, parent, inherited.values())
-            if self._keep_last and not ns:
-                retention.keep_up(self._root, log.name, log.state, self._keep_last)
-
-        def finish() -> RunnableConfig:
-            under = graphs.new_node(ns, id, None, merged, ()).under if ns else None
-            self._write(
-                str(thread_id), ns if parent_id else "", parent_id or under, id, plains, write
-            )
-            return serializing.config_of(thread_id, ns, id)
-
-        return finish
-
-    def _inherited(self, log: Log, parent: Node, versions: Mapping[str, Any]) -> dict[str, str]:
-        """The parent's channels that are at the same version here, and their keys."""
-        held = {c: key for c in versions if (key := graphs.key_of(c)) in parent.values}
-        if not held:
-            return {}
-        reader = Reader(log, self._root.values)
-        frame = serializing.load(self.serde, reader, reader.locate(parent, graphs.FRAME))
-        return {
-            c: key for c, key in held.items() if frame["channel_versions"].get(c) == versions[c]
-        }
-
-    def _write(
-        self,
-        name: str,
-        ns: str,
-        anchor: str | None,
-        own: str | None,
-        plains: Mapping[str, Plain],
-        write: Callable[[Log], None],
-    ) -> None:
-        seen = witness(self._root, name)
-
-        def admitted(log: Log | None) -> None:
-            if not seen.admits(log, ns, anchor, own):
-                logger.warning("dropped a late write of a run whose thread %r was deleted", name)
-                return
-            log = log or access.create(self._root, name)[0]
-            write(log)
-            seen.saw(log, anchor, own)
-
-        # A checkpoint and its neighbouring writes hold the same bytes, and the later can refer to
-        # the earlier only if it waits for it. Small ones gain more by being planned side by side.
-        large = any(len(part) > RAW_BYTES for each in plains.values() for part in each.segments())
-        with seen.turn if large else nullcontext():
-            access.using(self._root, name, admitted)
+        return self._writer.prepare_put(config, checkpoint, metadata, new_versions)()
 
     def put_writes(
         self,
@@ -234,26 +151,13 @@ class CastoreSaver(BaseCheckpointSaver[Any]):
         task_id: str,
         task_path: str = "",
     ) -> None:
-        self._prepare_writes(config, writes, task_id, task_path)()
-
-    def _prepare_writes(
-        self, config: RunnableConfig, writes: Sequence[tuple[str, Any]], task: str, task_path: str
-    ) -> Callable[[], None]:
-        thread_id, ns, id = _address(config)
-        if id is None:
-            raise UsageError("the config names no checkpoint", hint="pass the one put() returned")
-        plains = serializing.dump_writes(self.serde, writes)
-
-        def write(log: Log) -> None:
-            graphs.put_writes(self._root, log, Writes(id, task, ns, task_path), plains)
-
-        return lambda: self._write(str(thread_id), ns, id, None, plains, write) if plains else None
+        self._writer.prepare_writes(config, writes, task_id, task_path)()
 
     def get_delta_channel_history(
         self, *, config: RunnableConfig, channels: Sequence[str]
     ) -> Mapping[str, DeltaChannelHistory]:
         """Reads only those channels' writes and seeds, not each ancestor's whole state."""
-        thread_id, ns, id = _address(config)
+        thread_id, ns, id = serializing.address(config)
 
         def read(reader: Reader) -> dict[str, DeltaChannelHistory]:
             node, found = graphs.node(reader.log, ns, id), {}
@@ -364,7 +268,7 @@ class CastoreSaver(BaseCheckpointSaver[Any]):
         new_versions: ChannelVersions,
     ) -> RunnableConfig:
         return await asyncio.to_thread(
-            self._prepare_put(config, checkpoint, metadata, new_versions)
+            self._writer.prepare_put(config, checkpoint, metadata, new_versions)
         )
 
     async def aput_writes(
@@ -374,7 +278,7 @@ class CastoreSaver(BaseCheckpointSaver[Any]):
         task_id: str,
         task_path: str = "",
     ) -> None:
-        await asyncio.to_thread(self._prepare_writes(config, writes, task_id, task_path))
+        await asyncio.to_thread(self._writer.prepare_writes(config, writes, task_id, task_path))
 
     async def aget_delta_channel_history(
         self, *, config: RunnableConfig, channels: Sequence[str]

@@ -7,7 +7,7 @@ from langchain_core.runnables import RunnableConfig
 from langgraph.checkpoint.base import WRITES_IDX_MAP, Checkpoint, CheckpointTuple
 from langgraph.checkpoint.serde.base import SerializerProtocol
 
-from castore.errors import Unstorable
+from castore.errors import Unstorable, UsageError
 from castore.storage.packing import Plain
 from castore.storage.reading import Reader, Stored
 from castore.storage.records import Node
@@ -52,6 +52,20 @@ def dump_writes(serde: SerializerProtocol, writes: Sequence[tuple[str, Any]]) ->
         )
         for index, (channel, value) in enumerate(writes)
     }
+
+
+def address(config: RunnableConfig) -> tuple[Any, str, str | None]:
+    """The thread, namespace and checkpoint that a config names."""
+    settings = config.get("configurable") or {}
+    if settings.get("thread_id") is None:
+        raise UsageError(
+            "the config names no thread", hint='pass {"configurable": {"thread_id": ...}}'
+        )
+    return (
+        settings["thread_id"],
+        settings.get("checkpoint_ns") or "",
+        settings.get("checkpoint_id") or None,
+    )
 
 
 def config_of(thread_id: Any, ns: str, id: str) -> RunnableConfig:

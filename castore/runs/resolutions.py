@@ -1,5 +1,6 @@
 """A file named `resolution` in a thread's folder force-completes it."""
 
+import re
 from contextlib import suppress
 from typing import Any
 
@@ -47,13 +48,14 @@ def parse(data: bytes, thread: str) -> dict[str, Any]:
     if len(data) >= _FILE_MAX_BYTES:
         raise UsageError(f"{where} is over 1 MiB", hint="use thread.resolve for a large value")
     text = decode_typed(data).strip()
-    if not text.startswith("{"):
+    if not text.startswith("{") and not re.search(r'(?m)^\s*\{\s*"', text):
         return {"why": text}
     try:
-        given: dict[str, Any] = msgspec.json.decode(text)
+        given: dict[str, Any] = msgspec.json.decode(text, type=dict[str, Any])
     except (msgspec.MsgspecError, RecursionError) as error:
         raise UsageError(
-            f"{where} starts like JSON, but: {error}", hint="correct it, or write only the reason"
+            f"{where} looks like JSON, but: {error}",
+            hint="write the JSON object alone, or only the reason",
         ) from None
     for key in given.keys() - set(_KEYS):
         raise UsageError(f"{where} has the unknown key {key!r}", hint=choices_hint(key, _KEYS))

@@ -8,8 +8,11 @@ def castore(tmp_dir):
 
 
 class _Lossy(CastoreSaver):
-    def _prepare_writes(self, *_):
-        return lambda: None
+    def put_writes(self, *_, **__):
+        pass
+
+    async def aput_writes(self, *_, **__):
+        pass
 
 
 def lossy(tmp_dir):

@@ -1,0 +1,118 @@
+"""A saver's two writes, each in two halves: serializing at once, and the disk afterwards."""
+
+import logging
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import nullcontext
+from typing import Any, NamedTuple
+
+from langchain_core.runnables import RunnableConfig
+from langgraph.checkpoint.base import (
+    ChannelVersions,
+    Checkpoint,
+    CheckpointMetadata,
+    get_checkpoint_metadata,
+)
+from langgraph.checkpoint.serde.base import SerializerProtocol
+
+from castore.errors import UsageError
+from castore.langgraph import serializing
+from castore.langgraph.deletions import witness
+from castore.storage import access
+from castore.storage.manifest import Log
+from castore.storage.packing import RAW_BYTES, Plain
+from castore.storage.reading import Reader
+from castore.storage.records import Node, Writes
+from castore.storage.root import Root
+from castore.threads import graphs, retention
+
+logger = logging.getLogger("castore.langgraph")
+
+
+class Writer(NamedTuple):
+    root: Root
+    serde: SerializerProtocol
+    keep_last: int | None
+
+    def prepare_put(
+        self,
+        config: RunnableConfig,
+        checkpoint: Checkpoint,
+        metadata: CheckpointMetadata,
+        new_versions: ChannelVersions,
+    ) -> Callable[[], RunnableConfig]:
+        """Serialize now, before a node can change the values, and return the writing."""
+        thread_id, ns, parent_id = serializing.address(config)
+        serde, id = self.serde, checkpoint["id"]
+        values, versions = dict(checkpoint["channel_values"]), dict(checkpoint["channel_versions"])
+        merged = get_checkpoint_metadata(config, metadata)
+        plains = serializing.dump_frame(serde, checkpoint, merged)
+        plains |= serializing.dump_channels(serde, values, [c for c in values if c in new_versions])
+        unchanged = {c: version for c, version in versions.items() if c not in new_versions}
+
+        def write(log: Log) -> None:
+            parent = graphs.node(log, ns, parent_id) if parent_id else None
+            inherited = self._inherited(log, parent, unchanged) if parent else {}
+            rest = [c for c in values if c not in new_versions and c not in inherited]
+            everything = plains | serializing.dump_channels(serde, values, rest) if rest else plains
+            record = graphs.new_node(ns, id, parent_id, merged, {*values, *inherited})
+            graphs.put_node(self.root, log, record, everything, parent, inherited.values())
+            if self.keep_last and not ns:
+                retention.keep_up(self.root, log.name, log.state, self.keep_last)
+
+        def finish() -> RunnableConfig:
+            under = graphs.new_node(ns, id, None, merged, ()).under if ns else None
+            self._write(
+                str(thread_id), ns if parent_id else "", parent_id or under, id, plains, write
+            )
+            return serializing.config_of(thread_id, ns, id)
+
+        return finish
+
+    def _inherited(self, log: Log, parent: Node, versions: Mapping[str, Any]) -> dict[str, str]:
+        """The parent's channels that are at the same version here, and their keys."""
+        held = {c: key for c in versions if (key := graphs.key_of(c)) in parent.values}
+        if not held:
+            return {}
+        reader = Reader(log, self.root.values)
+        frame = serializing.load(self.serde, reader, reader.locate(parent, graphs.FRAME))
+        return {
+            c: key for c, key in held.items() if frame["channel_versions"].get(c) == versions[c]
+        }
+
+    def _write(
+        self,
+        name: str,
+        ns: str,
+        anchor: str | None,
+        own: str | None,
+        plains: Mapping[str, Plain],
+        write: Callable[[Log], None],
+    ) -> None:
+        seen = witness(self.root, name)
+
+        def admitted(log: Log | None) -> None:
+            if not seen.admits(log, ns, anchor, own):
+                logger.warning("dropped a late write of a run whose thread %r was deleted", name)
+                return
+            log = log or access.create(self.root, name)[0]
+            write(log)
+            seen.saw(log, anchor, own)
+
+        # A checkpoint and its neighbouring writes hold the same bytes, and the later can refer to
+        # the earlier only if it waits for it. Small ones gain more by being planned side by side.
+        large = any(len(part) > RAW_BYTES for each in plains.values() for part in each.segments())
+        with seen.turn if large else nullcontext():
+            access.using(self.root, name, admitted)
+
+    def prepare_writes(
+        self, config: RunnableConfig, writes: Sequence[tuple[str, Any]], task: str, task_path: str
+    ) -> Callable[[], None]:
+        thread_id, ns, id = serializing.address(config)
+        if id is None:
+            raise UsageError("the config names no checkpoint", hint="pass the one put() returned")
+        plains = serializing.dump_writes(self.serde, writes)
+
+        def write(log: Log) -> None:
+            graphs.put_writes(self.root, log, Writes(id, task, ns, task_path), plains)
+
+        return lambda: self._write(str(thread_id), ns, id, None, plains, write) if plains else None
