@@ -134,9 +134,15 @@ def test_finishing_what_a_killed_process_began_is_itself_safe_to_cut(bench, name
     for test, after, _, _ in each_call(
         bench, name, {"fsync", "link"}, lambda test: test.disk.kill()
     ):
-        store = castore.Store(test.top / "store")
+        store, images = castore.Store(test.top / "store"), set()
+
+        def cut(*_, disk=test.disk, images=images):
+            images.update([disk.image(), *(disk.image([change]) for change in disk.unsynced())])
+
+        test.disk.before = cut
         assert store.thread("t").exists
         if tidy:
             removal.clear_temp(store._root)
-        for change in [None, *test.disk.unsynced()]:
-            test.check(test.disk.image([change] if change else []), after, [], returned=False)
+        cut()
+        for image in images:
+            test.check(image, after, [], returned=False)
