@@ -53,7 +53,6 @@ def supersede(
     draft.close()
     seal(Seal(entry))  # the commit point: from here on, any lookup finishes the switch
     folder.link(entry, folder, layout.manifest(generation))
-    folder.sync()
     root.logs.drop(old.impulse)
     old.close()
     removal.sweep_generations(root, draft)

@@ -130,7 +130,6 @@ def resolve(root: Root, impulse: str) -> tuple[Place, Log] | None:
             folder.link(moved.seal.next, folder, layout.manifest(generation + 1))
             if twins.current_generation(folder) == generation:
                 raise damaged(log.name, "another manifest is in its next one's way") from None
-            folder.sync()
     raise damaged(impulse, f"{place.path} holds no manifest")
 
 

@@ -122,6 +122,8 @@ def remove_folder(root: Root, path: str) -> None:
 def sweep_generations(root: Root, log: Log) -> None:
     """Remove every generation but the current one, holding the tidy and name locks."""
     entries = log.folder.names(fresh=True)
+    if len(layout.generations(entries)) > 1:
+        log.folder.sync()  # the new manifest's name, before its other name goes
     for generation in layout.generations(entries):
         if generation != log.generation:
             log.folder.unlink(layout.manifest(generation))

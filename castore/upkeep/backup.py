@@ -219,7 +219,6 @@ class _Copy:
         removal.mark_unfinished(self._target, self._impulse)
         self._write_manifest(source, folder, draft)
         folder.link(draft, folder, layout.manifest(source.generation))
-        folder.sync()
         ours.close()
         removal.sweep_generations(self._target, names.open_folder(folder, self._impulse))
         removal.clear_leftovers(self._target, self._impulse)
