@@ -67,7 +67,9 @@ def first_failure(path, source):
 
 
 if __name__ == "__main__":
-    assert sys.argv[1:] or not first_failure("castore/py.typed", ""), "the tests fail with nothing removed"
+    assert sys.argv[1:] or not first_failure("castore/py.typed", ""), (
+        "the tests fail with nothing removed"
+    )
     survivors = 0
     for path, what, source in mutants():
         if all(part in f"{path} {what}" for part in sys.argv[1:]):

@@ -53,7 +53,7 @@ def attempt(root: Root, app: App, ticket: Ticket) -> str:
     except KeyboardInterrupt:
         raise
     except BaseException as error:  # it is on the entry now, unless it could not be written
-        if run.log.state.status == "running" and not isinstance(error, Conflict):
+        if run.log.state.status == "running" and not isinstance(run.fatal or error, Conflict):
             raise run.fatal or error from None
     return run.log.state.status
 

@@ -122,7 +122,7 @@ def links_of(log: Log) -> list[Place]:
 
 
 def remove_links(root: Root, places: Iterable[Place | None]) -> None:
-    for place in filter(None, places):
+    for place in sorted(filter(None, places)):
         if root.dir.readlink(place.path):
             root.dir.unlink(place.path)
         else:

@@ -164,7 +164,7 @@ def clear_temp(root: Root) -> int:
         if found and clock.now() - found.st_mtime > _TEMP_LIFE_S:
             root.dir.remove(f"{layout.TEMP}/{entry}")
     owners = {layout.owner_of(entry) for entry in entries if not _is_loose(entry)}
-    for impulse in filter(layout.is_impulse, owners):
+    for impulse in sorted(filter(layout.is_impulse, owners)):
         with root.name_lock(impulse), suppress(Damaged, Moved):
             if thread := names.resolve(root, impulse):
                 sweep_generations(root, thread[1])
