@@ -55,6 +55,12 @@ def quoted(word: str) -> str:
     return shlex.quote(word)
 
 
+def command(verb: str, thread: str, *more: str) -> str:
+    """A command to suggest. `more` are its options, each with its value, already quoted."""
+    words = [*more, "--", quoted(thread)] if thread.startswith("-") else [quoted(thread), *more]
+    return " ".join(["castore", verb, *words])
+
+
 def _has_high(word: str) -> bool:
     return any("\ud800" <= c < "\udc80" or "\udcff" < c <= "\udfff" for c in word)
 

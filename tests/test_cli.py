@@ -73,7 +73,7 @@ def test_ls_show_diff_and_cat(plain, cli):
         ("removed", "cfg"),
         ("added", "note"),
     ]
-    assert cli("diff", "train", "first", 1).output == ""
+    assert cli("diff", "train", "first", -2).output == ""
     assert (cli("cat", "train", "note").output, cli("cat", "train", "note", "--raw").output) == (
         "hi\n",
         '"hi"',
@@ -226,3 +226,29 @@ def test_completion_knows_commands_and_threads(plain):
 
     assert complete("castore ver") == ["plain,verify"]
     assert complete("castore -C store show tr") == ["plain,train"]
+
+
+@pytest.mark.parametrize("name", ["it's a job", "-x"])
+def test_what_status_suggests_works_as_pasted(store, name):
+    @castore.handler("job", retry=castore.Retry(attempts=1))
+    def job():
+        castore.ask("publish", {"total": 7})
+        castore.map(lambda n: 1 / n, [1, 0, 0])
+
+    store.stage(job, thread=name)
+    for shown in ('{"total": 7}', "2 of the map's 3 items failed: [1] 0, [2] 0"):
+        store.beat([job])
+        said = command("status").stdout
+        assert shown in said
+        fix = said.splitlines()[-1].replace("castore", f"{sys.executable} -m castore", 1)
+        subprocess.run(fix, shell=True, check=True)
+        assert store.thread(name).status == "pending"
+
+
+def test_a_refusal_typed_as_text_is_not_taken_for_approval(store, cli):
+    with pytest.raises(castore.Waiting):
+        store.run(lambda: castore.ask("ok"), thread="t")
+    for text in ("no", '"no"', "False", '"false"'):
+        assert "--no" in cli("answer", "t", "--value", text, code=2).stderr
+    assert "is waiting" in cli("cat", "t", "result", code=1).stderr
+    assert "with False" in cli("answer", "t", "--value", "false").output

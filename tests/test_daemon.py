@@ -79,11 +79,12 @@ def test_two_daemons_on_500_entries_start_none_twice(store, daemon):
 
 
 def test_a_resolution_file_takes_effect_with_no_restart(store, daemon):
-    daemon()
+    child = daemon()
     thread = store.stage("bad", thread="t", retry=castore.Retry(attempts=2, delay=0.2))
     wait_for(lambda: "stalled" in str(folder(store, "t")))
     (folder(store, "t") / "resolution").write_text("fixed by hand\n")
     finishes(thread)
+    assert "WARNING thread 't' is failed: ZeroDivisionError" in "".join(notes(child.log))
 
 
 def test_sigterm_pauses_runs_at_their_next_step(store, daemon):

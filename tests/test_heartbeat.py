@@ -364,12 +364,17 @@ def test_a_resolution_file(store, data, why, value):
 
 @pytest.mark.parametrize(
     ("text", "says"),
-    [('{"vale": 1}', "did you mean 'value'"), ('// note\n{"value": 1}', "object alone")],
+    [
+        ('{"vale": 1}', "did you mean 'value'"),
+        ('// note\n{"value": 1}', "object alone"),
+        ("Retry\n", "for good"),
+    ],
 )
 def test_a_broken_resolution_file_is_reported_and_keeps_the_handler_from_running(store, text, says):
     store.stage(work, "t", thread="t")
     (folder(store, "t") / "resolution").write_text(text)
     assert says in store.beat([work]).problems[0]
+    assert "resolution file" in store.health().stuck[0].cause
     assert (store.thread("t").status, notes()) == ("pending", [])
 
 
@@ -392,7 +397,7 @@ def test_status_and_metrics_match_the_tree(store, cli):
     assert found["castore_attempts_total", "done"] == found["castore_beats_total",] == 1
     said = cli("status").output
     assert "waits for 'nobody', which is missing" in said
-    assert "castore retry 'it'\"'\"'s bad'" in said
+    assert " retry 'it'\"'\"'s bad'" in said
 
 
 def test_the_beat_counters_stay_bounded(store, monkeypatch):

@@ -13,6 +13,7 @@ from langgraph.checkpoint.serde.encrypted import EncryptedSerializer
 from langgraph.checkpoint.sqlite import SqliteSaver
 from langgraph.types import Command
 
+import castore
 from castore.langgraph import CastoreSaver
 from tests.helpers import manifest, needs_root, rows
 from tests.test_langgraph import T, build
@@ -60,6 +61,22 @@ def test_a_real_database_with_an_interrupt_and_a_delta_channel_imports_and_resum
         cli("import", "old #1.db")
         assert build(ours).invoke(Command(resume="go"), T) == old.invoke(Command(resume="go"), T)
     assert "has gone on in this store" in cli("import", "old #1.db", code=1).stderr
+
+
+def test_a_thread_that_has_only_gone_on_since_its_import_is_no_error(store):
+    theirs, ours = InMemorySaver(), CastoreSaver(store)
+    fill(theirs)
+    ours.import_from(theirs)
+    build(ours).invoke(Command(resume="go"), T)
+    assert ours.import_from(theirs).skipped == {}
+
+
+def test_what_other_savers_take_gets_a_pointer_to_import():
+    Path("old.db").touch()
+    for given in (":memory:", "old.db", sqlite3.connect(":memory:")):
+        with pytest.raises(castore.UsageError, match="import FILE"):
+            CastoreSaver(given)
+    assert os.listdir() == ["old.db"]
 
 
 def test_any_saver_can_be_copied(store):

@@ -41,7 +41,7 @@ def last_blob(store):
 def test_a_flipped_bit_in_the_last_line(filled, cli):
     flip(path := manifest(filled, "t"), path.stat().st_size - 100)
     damaged = path.read_bytes()
-    assert "castore verify --repair t" in cli("show", "t", code=1).stderr
+    assert f" -C {filled.root} verify --repair t" in cli("show", "t", code=1).stderr
     assert "damaged" in cli("ls", code=1).stdout
     found, left = mend(cli, filled)
     assert (found[0]["thread"], left) == ("t", [2, 1])

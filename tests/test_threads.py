@@ -355,7 +355,7 @@ def test_users_of_one_group_share_a_store(app):
     import tempfile
 
     script = app("""
-        import random, traceback
+        import concurrent.futures.thread, random, traceback  # other users may not read them
         import castore.heartbeat.beating, castore.upkeep.verifying, pyfastcdc
         def as_user(uid, work):
             if (pid := os.fork()) == 0:

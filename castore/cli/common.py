@@ -141,11 +141,7 @@ def users_code() -> Iterator[None]:
     except Exception as error:
         if isinstance(error, Error) and not isinstance(error, Fatal):
             raise
-        import traceback
+        from castore.runs.failures import users_traceback
 
-        report = traceback.TracebackException.from_exception(error)
-        package = os.path.dirname(os.path.dirname(__file__)) + os.sep
-        frames = [f for f in report.stack if not f.filename.startswith((package, "<frozen"))]
-        report.stack[:] = [f for f in frames if not f.filename.endswith("contextlib.py")]
-        sys.stderr.write(printable("".join(report.format()), keep="\n"))
+        sys.stderr.write(printable(users_traceback(error), keep="\n"))
         raise SystemExit(1) from None

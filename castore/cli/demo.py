@@ -15,7 +15,6 @@ from castore import units
 from castore.cli import common, output
 from castore.errors import Error, UsageError
 from castore.store import Store
-from castore.text import quoted
 
 
 @click.command()
@@ -78,7 +77,7 @@ def demo(folder: str | None, as_json: bool) -> None:
         "verify",
         "report",
     ):
-        tell(f"  castore -C {quoted(where)} {command}")
+        tell(f"  {output.program(where)} {command}")
     if as_json:
         output.say_json(
             {

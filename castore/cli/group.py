@@ -73,6 +73,10 @@ class _Group(click.Group):
             output.complain(error)
             codes = ((UsageError, USAGE), (Waiting, WAITING), (Busy, BUSY), (Error, FAILED))
             ctx.exit(next(code for kind, code in codes if isinstance(error, kind)))
+        except click.NoSuchOption as error:
+            if error.option_name == "-C":
+                ctx.fail("-C goes before the command: castore -C ROOT COMMAND")
+            raise
         except KeyboardInterrupt:
             ctx.exit(INTERRUPTED)
         except OSError as error:

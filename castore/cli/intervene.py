@@ -9,13 +9,15 @@ from castore.cli import common, output
 from castore.errors import UsageError
 from castore.runs.gates import UNSET
 from castore.store import Store
-from castore.text import quoted
+from castore.text import command
+
+_REFUSALS = ("no", "false")  # the words that would be taken for their opposite
 
 _by_option = click.option("--by", metavar="NAME", help="Who decides. Default: user@host.")
 _why_option = click.option("--why", metavar="TEXT", default="", help="The reason, for the log.")
 
 
-def _many(command: Callable[..., None]) -> Callable[..., None]:
+def _many(function: Callable[..., None]) -> Callable[..., None]:
     for option in (
         common.json_option,
         common.dry_run_option,
@@ -24,8 +26,8 @@ def _many(command: Callable[..., None]) -> Callable[..., None]:
         common.status_option,
         common.threads_argument,
     ):
-        command = option(command)
-    return command
+        function = option(function)
+    return function
 
 
 def _report(
@@ -40,9 +42,9 @@ def _report(
             output.complain(each.error)
         elif not as_json:
             would = f"would {verb} {each.thread!r}, which is {each.status}"
-            output.say(
-                output.paint(would if each.dry_run else f"thread {each.thread!r} is {each.status}")
-            )
+            step = f"step {each.step!r} is settled; " if each.step else ""
+            did = f"{step}thread {each.thread!r} is {each.status}"
+            output.say(output.paint(would if each.dry_run else did))
     if not results and not as_json:
         output.say("no thread fits")
     if any(each.error for each in results):
@@ -98,11 +100,18 @@ def answer(
     """Answer a waiting run's question, named by GATE if it has several."""
     if yes + no + (value is not None) != 1:
         raise UsageError("an answer needs one decision", hint="give --yes, --no or --value JSON")
+    if value and value != "false" and value.strip(' "').lower() in _REFUSALS:
+        hint = "use --no: any text counts as true. If the gate wants that text, answer from Python"
+        raise UsageError(f"--value is {value!r}, which would be recorded as text", hint=hint)
     decision = yes if value is None else common.parse_json(value, "--value")
     handle = common.open_store().thread(thread)
     id = handle.answer(gate, decision, by=by)
     data = {"thread": thread, "question": id, "status": handle.status}
-    output.result(as_json, data, f"answered {id!r}; thread {thread!r} is {data['status']}")
+    output.result(
+        as_json,
+        data,
+        f"answered {id!r} with {decision!r:.100}; thread {thread!r} is {data['status']}",
+    )
 
 
 @click.command()
@@ -118,6 +127,8 @@ def fork(
     """Start a new thread from a checkpoint, leaving the parent as it is."""
     changed = dict(common.pairs(edits, "--edit"))
     about = common.open_store().thread(thread).fork(new, at, changed, label).info()
-    start = f"; `castore retry {quoted(new)}` starts it" if about.status == "held" else ""
+    start = (
+        f"; `{output.runnable(command('retry', new))}` starts it" if about.status == "held" else ""
+    )
     data = {"thread": new, "status": about.status, "parent": thread, "op": about.op}
     output.result(as_json, data, f"forked {thread!r} at {about.op} as {new!r}{start}")

@@ -156,4 +156,4 @@ def import_(file: str, as_json: bool) -> None:
         report = importing.import_threads(common.open_root(create=True), sources, advance)
     added = f"{count(report.checkpoints, 'new checkpoint')} and {count(report.writes, 'write')}"
     output.result(as_json, report, f"{count(report.threads, 'thread')}: {added}")
-    _fail_on(report.skipped)
+    _fail_on(list(report.skipped.values()))

@@ -1,6 +1,7 @@
 """Everything the commands print. Stored text can't act on the terminal."""
 
 import os
+import re
 import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
@@ -10,7 +11,7 @@ from typing import Any
 import click
 
 from castore.errors import Error, Waiting
-from castore.text import printable, to_json
+from castore.text import printable, quoted, to_json
 
 _COLOURS = {
     status: colour
@@ -39,6 +40,26 @@ def paint(text: object, colour: str | None = None, *, bold: bool = False) -> str
 
 def status(word: str, text: str | None = None) -> str:
     return paint(word if text is None else text, _COLOURS.get(word))
+
+
+def program(root: str | None) -> str:
+    """How to call castore on that store from the user's shell, where it may not be on the PATH."""
+    import shutil
+
+    script = sys.argv[0]
+    name = "castore"
+    if not shutil.which(name) and os.path.basename(script) == name:
+        name = quoted(min(script, os.path.relpath(script), key=len))
+    return f"{name} -C {quoted(root)}" if root else name
+
+
+def runnable(text: str) -> str:
+    """Make the commands that a hint suggests work as they are pasted."""
+    ctx = click.get_current_context(silent=True)
+    top = ctx.find_root() if ctx else None
+    typed = top and top.get_parameter_source("root") is click.core.ParameterSource.COMMANDLINE
+    start = program(top.params["root"] if top and typed else None)
+    return re.sub(r"(^|`|again: )castore (?=[a-z])", lambda m: f"{m[1]}{start} ", text)
 
 
 def block(text: str, indent: str = "    ") -> list[str]:
@@ -104,7 +125,9 @@ def _tell(label: str, colour: str, text: str) -> None:
 
 def complain(error: Error | str) -> None:
     waiting = isinstance(error, Waiting)
-    _tell("waiting" if waiting else "error", "yellow" if waiting else "red", str(error))
+    message, label, hint = str(error).partition("\nhint: ")
+    text = message + label + runnable(hint)
+    _tell("waiting" if waiting else "error", "yellow" if waiting else "red", text)
 
 
 def warn(text: str) -> None:

@@ -10,18 +10,18 @@ import click
 from castore import units
 from castore.cli import common, output
 from castore.cli.output import paint
-from castore.errors import Conflict, UsageError
+from castore.errors import Conflict, NotFound, UsageError
 from castore.storage import records as r
 from castore.storage.manifest import Log
 from castore.storage.reading import Reader
 from castore.storage.root import Root
-from castore.text import printable, to_json
+from castore.text import command, printable, to_json
 from castore.threads import checkpoints, graphs, inert, rendering, status
 from castore.threads.diffing import Change
 from castore.threads.files import FILE_TYPES
 from castore.threads.questions import open_questions
 
-_SHOWN_KEYS = 40
+_SHOWN_KEYS = 20
 _SHOWN_ITEMS = 12
 _SHOWN_CHARS = 160
 
@@ -82,7 +82,8 @@ def _lines(found: dict[str, Any], everything: bool) -> Iterator[str]:
         "lane": found["lane"],
         "after": ", ".join(found["after"]),
         "pins": ", ".join(f"{name} at {op}" for name, op in found["pins"].items()),
-        **{name: found[name] for name in ("cause", "step", "worker", "fix")},
+        **{name: found[name] for name in ("cause", "step", "worker")},
+        "fix": output.runnable(found["fix"]),
     }
     for name, value in facts.items():
         for index, line in enumerate(str(value).split("\n") if value else ()):
@@ -104,7 +105,7 @@ def _lines(found: dict[str, Any], everything: bool) -> Iterator[str]:
         yield f"  … and {found['hidden']:,} more keys; --all shows them"
 
 
-@click.command()
+@click.command(context_settings={"ignore_unknown_options": True})  # for a count such as -2
 @common.thread_argument
 @click.argument("old", required=False)
 @click.argument("new", required=False)
@@ -125,6 +126,9 @@ def diff(
 
     OLD and NEW are op counts, pins or ids. NEW is the latest by default, and OLD the one before.
     """
+    for word in filter(None, (old, new)):
+        if word.startswith("--"):
+            raise click.NoSuchOption(word)
     if new is not None and at is not None:
         raise UsageError("NEW and --at both name the newer checkpoint", hint="give one of them")
     root = common.open_root()
@@ -154,7 +158,7 @@ def diff(
 @common.thread_argument
 @click.argument("key")
 @common.at_option
-@click.option("--raw", is_flag=True, help="Print the stored bytes, whatever their type.")
+@click.option("--raw", is_flag=True, help="Print the bytes as the format stores them.")
 @common.json_option
 def cat(thread: str, key: str, at: str | None, raw: bool, as_json: bool) -> None:
     """Print one value: a file or text as it is, anything else as JSON."""
@@ -163,6 +167,11 @@ def cat(thread: str, key: str, at: str | None, raw: bool, as_json: bool) -> None
     def write(log: Log) -> None:
         record, reader = checkpoints.find(log, at), Reader(log)
         found = checkpoints.entries(log, record)
+        if key == "result" and key not in found and log.state.job and at is None:
+            raise NotFound(
+                f"thread {thread!r} is {status.status_of(log)}, and has no result",
+                hint=f"`{command('show', thread)}` shows where it stands",
+            )
         if key in found or raw:
             stored = reader.locate(*checkpoints.select(log, found, [key])[key])
             if raw or (stored.value.type in (*FILE_TYPES, "bytes") and not as_json):

@@ -31,9 +31,10 @@ def _lines(health: Health) -> Iterator[str]:
     yield f"last beat  {never if age_s is None else units.show_duration(age_s) + ' ago'}"
     for each in health.stuck:
         yield ""
-        cause = shorten(each.cause.partition("\n")[0], 200)
-        yield f"{paint(each.thread, bold=True)}  {output.status(each.status)}  {paint(cause)}"
-        yield f"    {paint(each.fix)}"
+        cause, *more = (paint(shorten(line, 240)) for line in each.cause.split("\n")[:4])
+        yield f"{paint(each.thread, bold=True)}  {output.status(each.status)}  {cause}"
+        yield from (f"    {line}" for line in more)
+        yield f"    {paint(output.runnable(each.fix), 'cyan')}"
 
 
 @click.command()

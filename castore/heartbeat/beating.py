@@ -37,6 +37,7 @@ class Heartbeat:
         self.root, self.app = root, app
         self.agenda = Agenda(root)
         self.on_done: Callable[[Future[str]], object] = lambda _: None
+        self.on_trouble: Callable[[Entry], object] = lambda _: None
         self._executor = executor or work.Inline()
         self._hooks = hooks or work.Inline()
         self._on_stall = on_stall or (app.on_stall if app else None)
@@ -203,6 +204,8 @@ class Heartbeat:
             report.blocked += outcome == work.BLOCKED
             if outcome not in (work.BLOCKED, work.SKIPPED):
                 report.outcomes[outcome] = report.outcomes.get(outcome, 0) + 1
+                if entry and outcome in ("failed", "stalled", "held"):
+                    self.on_trouble(entry)
             elif entry:
                 void.add(entry.name)
         report.started = [name for name in report.started if name not in void]

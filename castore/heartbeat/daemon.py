@@ -5,15 +5,20 @@ import queue
 import threading
 import time
 from concurrent.futures import Executor, Future, ThreadPoolExecutor
+from contextlib import suppress
+from functools import partial
 
 from castore.errors import Error
 from castore.heartbeat import work
+from castore.heartbeat.agenda import Entry
 from castore.heartbeat.app import App
 from castore.heartbeat.beating import Heartbeat
 from castore.heartbeat.ledger import describe
 from castore.heartbeat.watching import watching
+from castore.storage import access
 from castore.storage.root import Root
 from castore.system import clock
+from castore.threads import status
 from castore.upkeep import pruning
 
 logger = logging.getLogger("castore.daemon")
@@ -30,6 +35,7 @@ class Daemon:
         self._hooks = ThreadPoolExecutor(1, "castore-hook")
         self._heart = Heartbeat(root, app, executor, hooks=self._hooks)
         self._heart.on_done = self._attempt_ended
+        self._heart.on_trouble = self._log_trouble
         self._wakes: queue.SimpleQueue[None] = queue.SimpleQueue()  # safe in a signal handler
         self._problems: set[str] = set()
         self._pruner: threading.Thread | None = None
@@ -52,6 +58,12 @@ class Daemon:
             timer.start()
         elif future.result() not in (work.BLOCKED, work.SKIPPED):
             self.wake()
+
+    def _log_trouble(self, entry: Entry) -> None:
+        with suppress(Error):  # the beat reports a thread that can't be read
+            about = access.visit(self._root, entry.impulse, partial(status.info, self._root))
+            if about and about.cause:
+                logger.warning("thread %r is %s: %s", about.thread, about.status, about.cause)
 
     def run(self) -> None:
         with watching(self._root, self.wake):

@@ -1,18 +1,21 @@
 """A store's health: what is in flight, what is stuck, and when it last beat."""
 
 from collections import Counter
+from contextlib import suppress
 from dataclasses import dataclass
 from datetime import datetime
 
 from castore import units
-from castore.errors import Error
+from castore.errors import Damaged, Error
 from castore.heartbeat import ledger
 from castore.heartbeat.agenda import Agenda, Entry, unmet
-from castore.storage import access, survey
+from castore.runs import resolutions
+from castore.storage import access, layout, survey
 from castore.storage import records as r
+from castore.storage.manifest import Log
 from castore.storage.root import Root
 from castore.system import clock
-from castore.text import quoted
+from castore.text import command
 from castore.threads import status
 
 _NEEDS_HELP = ("failed", "stalled", "held", "unresolved")
@@ -76,6 +79,8 @@ def _stuck(root: Root, entries: list[Entry], statuses: dict[str, r.Status]) -> l
         if entry.lane is not None and now not in r.FINISHED:
             head = heads.setdefault(entry.lane, entry)
         try:
+            if entry.has_resolution:
+                access.visit(root, entry.impulse, _check_resolution)
             if now in _NEEDS_HELP or (now == "waiting" and entry.state.asked):
                 about = access.visit(root, entry.impulse, lambda log: status.info(root, log))
                 found += (
@@ -84,8 +89,21 @@ def _stuck(root: Root, entries: list[Entry], statuses: dict[str, r.Status]) -> l
             elif now == "pending" and (blocker := _blocker(root, entry, head, statuses)):
                 found.append(Stuck(entry.name, now, *blocker))
         except Error as error:
-            found.append(Stuck(entry.name, "damaged", error.message, error.hint))
+            found.append(
+                Stuck(
+                    entry.name,
+                    "damaged" if isinstance(error, Damaged) else now,
+                    error.message,
+                    error.hint,
+                )
+            )
     return found
+
+
+def _check_resolution(log: Log) -> None:
+    with suppress(FileNotFoundError):
+        if log.folder.is_file(layout.RESOLUTION):
+            resolutions.read(log)
 
 
 def _blocker(
@@ -94,10 +112,10 @@ def _blocker(
     """What a pending entry waits for, if that will not clear by itself."""
     if head is not entry and statuses[head.impulse] in ("stalled", "held", "unresolved"):
         cause = f"behind {head.name!r} in lane {entry.lane!r}, which is {statuses[head.impulse]}"
-        return cause, f"castore show {quoted(head.name)}"
+        return cause, command("show", head.name)
     name, state = unmet(root, entry) or ("", "")
     if state in ("missing", "cancelled", "open", "stalled", "held"):
         gone = state in ("missing", "cancelled")
-        fix = f"castore cancel {quoted(entry.name)}" if gone else f"castore show {quoted(name)}"
+        fix = command("cancel", entry.name) if gone else command("show", name)
         return f"waits for {name!r}, which is {state}", fix
     return None

@@ -97,6 +97,10 @@ def _write_diagnosis(root: Root, log: Log) -> None:
     """A copy of what the manifest says, for people with only a shell."""
     about = msgspec.to_builtins(status.info(root, log))
     del about["folder"]
+    about["without_castore"] = (
+        f"`echo REASON > {layout.RESOLUTION}` in this folder finishes the thread for good at the "
+        "next beat. It does not retry it."
+    )
     temp = layout.temp(log.impulse, "diagnosis")
     try:
         root.dir.write_new(temp, f"{to_json(about, indent=2)}\n".encode())

@@ -2,6 +2,7 @@
 
 import asyncio
 import builtins
+import os
 from collections.abc import AsyncIterator, Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from itertools import islice
@@ -49,11 +50,22 @@ class CastoreSaver(BaseCheckpointSaver[Any]):
         keep_last: int | None = None,
     ) -> None:
         super().__init__(serde=serde)
+        is_path = isinstance(store, str | os.PathLike)
+        if not isinstance(store, Store) and (
+            not is_path or store == ":memory:" or os.path.isfile(store)
+        ):
+            raise UsageError(
+                f"CastoreSaver takes a store's folder, not {store!r:.80}",
+                hint="name a new folder; `castore -C FOLDER import FILE` fills it from SQLite",
+            )
         self.store = store if isinstance(store, Store) else Store(store)
         self._root = self.store._root
         self._keep_last = None if keep_last is None else positive(keep_last, "keep_last")
 
-    # There is nothing to open or close. These let it stand wherever another saver stood.
+    # There is nothing to set up, open or close. These let it stand wherever another saver stood.
+
+    def setup(self) -> None:
+        pass
 
     def __enter__(self) -> Self:
         return self
@@ -241,6 +253,9 @@ class CastoreSaver(BaseCheckpointSaver[Any]):
         progress: Callable[[int, int], object] | None = None,
     ) -> importing.ImportReport:
         """Copy those threads, or all, from another saver. Repeating it copies only what is new."""
+        if not isinstance(source, BaseCheckpointSaver):
+            hint = "open the saver first; for a SQLite file, `castore import FILE` needs none"
+            raise UsageError(f"{source!r:.80} is not a saver", hint=hint)
         threads = copying.threads_of(source, self.serde, thread_ids)
         return importing.import_threads(self._root, threads, progress)
 

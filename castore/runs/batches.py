@@ -15,11 +15,12 @@ from castore.threads.status import status_of
 
 @dataclass(frozen=True)
 class Override:
-    """How it went for one thread. `status` is the thread's afterwards."""
+    """How it went for one thread. `status` is as it is afterwards; `step` is the slot settled."""
 
     thread: str
     status: str | None
     dry_run: bool
+    step: str | None = None
     error: str = ""
     busy: bool = False
 
@@ -30,7 +31,7 @@ def apply(
     status: str | Iterable[str] | None,
     match: str | None,
     dry_run: bool,
-    action: Callable[[Log], object],
+    action: Callable[[Log], str | None],
 ) -> list[Override]:
     if threads is None and status is None and match is None:
         raise UsageError("no thread is chosen", hint="name some, or choose by status or by match")
@@ -39,18 +40,17 @@ def apply(
         unfinished = wanted if status is not None else wanted - set(r.FINISHED)
         threads = list(listing.select(root, unfinished, match, lambda log: log.name))
 
-    def once(log: Log) -> r.Status | None:
+    def once(log: Log) -> Override | None:
         if status_of(log) not in wanted:
             return None
-        if not dry_run:
-            action(log)
-        return status_of(log)
+        step = None if dry_run else action(log)
+        return Override(log.name, status_of(log), dry_run, step)
 
     results = []
     for name in [threads] if isinstance(threads, str) else threads:
         try:
-            if fnmatchcase(name, match or "*") and (now := access.existing(root, name, once)):
-                results.append(Override(name, now, dry_run))
+            if fnmatchcase(name, match or "*") and (result := access.existing(root, name, once)):
+                results.append(result)
         except Error as error:
-            results.append(Override(name, None, dry_run, str(error), isinstance(error, Busy)))
+            results.append(Override(name, None, dry_run, None, str(error), isinstance(error, Busy)))
     return results

@@ -1,5 +1,7 @@
 """Exceptions as records, and back again for a replay."""
 
+import contextlib
+import os
 import traceback
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
@@ -16,11 +18,19 @@ _TRACEBACK_CHARS = 8000
 _OS_FIELDS = ("errno", "strerror", "filename", "filename2")
 
 
+def users_traceback(error: BaseException) -> str:
+    """A traceback without castore's own frames."""
+    report = traceback.TracebackException.from_exception(error)
+    ours = (os.path.dirname(os.path.dirname(__file__)) + os.sep, contextlib.__file__, "<frozen")
+    report.stack[:] = [frame for frame in report.stack if not frame.filename.startswith(ours)]
+    return "".join(report.format())
+
+
 def describe(error: BaseException) -> Failure:
-    trace = "".join(traceback.format_exception(error))
+    trace = users_traceback(error)
     message = "(its message could not be read)"
     with suppress(Exception):
-        message = str(error)
+        message = "\n".join([str(error), *getattr(error, "__notes__", ())])
     name = class_name(type(error)).replace("castore.errors.", "castore.")
     return Failure(name, storable(message), storable(trace[-_TRACEBACK_CHARS:], _TRACEBACK_CHARS))
 

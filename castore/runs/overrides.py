@@ -114,7 +114,11 @@ def _require_same_answer(root: Root, log: Log, gate: str | None, value: Any) -> 
     if given is None:
         hint = choices_hint(gate or "", [a.slot for a in status.open_asks(log) if not a.sleep])
         if log.state.shape == "graph" and not log.state.job:
-            hint = "it has no handler: resume it with graph.invoke(Command(resume=...))"
+            raise NotFound(
+                f"thread {log.name!r} has no handler, so it can't be answered from here",
+                hint="resume it with graph.invoke(Command(resume=...)), "
+                "or hand it to a graph handler with store.run(handler, None, thread=...)",
+            )
         named = f" {gate!r}" if gate else ""
         raise NotFound(f"thread {log.name!r} has no open question{named}", hint=hint)
     if given.timed_out:
@@ -158,14 +162,14 @@ def _slots(root: Root, log: Log, step: str) -> dict[str, r.Call]:
 
 def retry(
     root: Root, log: Log, *, step: str | None, break_claim: bool, by: str | None, why: str
-) -> None:
+) -> str | None:
     """Make a run due now, with a full set of attempts. `step` is forgotten, and so runs again."""
     _require_idle_run(log, "retry", breaking=break_claim)
     forget = list(_slots(root, log, step)) if step is not None else []
     if break_claim:
         _commit(root, log, {}, lambda state: _signed(r.Break(state.epoch + 1), by, why))
         if not log.state.job:
-            return
+            return None
 
     def decide(state: State) -> r.Retried:
         _require_idle_run(log, "retry")
@@ -178,14 +182,17 @@ def retry(
         return _signed(r.Retried(forget, status="pending"), by, why)
 
     _commit(root, log, {}, decide)
+    return next(iter(forget), None)
 
 
-def resolve(root: Root, log: Log, value: Any, step: str | None, by: str | None, why: str) -> None:
+def resolve(
+    root: Root, log: Log, value: Any, step: str | None, by: str | None, why: str
+) -> str | None:
     """Finish a thread without its handler, or give one step its result and let the run go on."""
     if step is None:
         plains = {} if value is UNSET else {"result": encoding.encode(value, "the value")}
         _finish(root, log, "resolve", _signed(r.Resolve(status="resolved"), by, why), plains)
-        return
+        return None
     _require_idle_run(log, "resolve a step of")
     (call,) = _slots(root, log, step).values()
     if isinstance(call, r.Ask):
@@ -198,6 +205,7 @@ def resolve(root: Root, log: Log, value: Any, step: str | None, by: str | None, 
 
     result = encoding.encode(None if value is UNSET else value, "the value")
     _commit(root, log, {"result": result}, decide)
+    return call.slot
 
 
 def cancel(root: Root, log: Log, by: str | None, why: str) -> None:

@@ -9,6 +9,7 @@ from castore.runs import calls, scopes, steps
 from castore.runs.replay import Parked
 from castore.runs.scopes import Caught, Scope
 from castore.storage import config
+from castore.text import shorten
 
 T = TypeVar("T")
 U = TypeVar("U")
@@ -84,7 +85,11 @@ class _Fan:
             with self.parent.run.mutex:
                 self.parent.caught += self.caught
         if self.errors:
-            raise self.errors[min(self.errors)]
+            failed = sorted(self.errors)
+            first = ", ".join(f"[{i}] {shorten(repr(self.items[i]), 60)}" for i in failed[:3])
+            note = f"{len(failed):,} of the map's {len(self.items):,} items failed: {first}"
+            self.errors[failed[0]].add_note(note + ", …" * (len(failed) > 3))
+            raise self.errors[failed[0]]
         return self.results
 
 

@@ -13,9 +13,10 @@ from castore.storage import layout
 from castore.storage.manifest import Log
 from castore.storage.root import Root
 from castore.system import clock, host
-from castore.text import choices_hint, decode_typed
+from castore.text import choices_hint, command, decode_typed
 
 _FILE_MAX_BYTES = 2**20
+_COMMANDS = ("retry", "rerun", "resume", "restart")
 _KEYS = ("value", "why", "by")
 
 
@@ -28,7 +29,7 @@ def take(root: Root, log: Log) -> bool:
     if not found.st_size and clock.now() - found.st_mtime < 0.1:
         clock.sleep(0.1)  # `echo` makes the file a moment before it writes to it
     try:
-        given = parse(log.folder.read(layout.RESOLUTION, _FILE_MAX_BYTES), log.name)
+        given = read(log)
     except FileNotFoundError:
         return False
     by = str(given.get("by") or host.user(found.st_uid))
@@ -42,12 +43,21 @@ def take(root: Root, log: Log) -> bool:
     return taken
 
 
+def read(log: Log) -> dict[str, Any]:
+    return parse(log.folder.read(layout.RESOLUTION, _FILE_MAX_BYTES), log.name)
+
+
 def parse(data: bytes, thread: str) -> dict[str, Any]:
     """The file is the reason, or a JSON object with any of `value`, `why` and `by`."""
     where = f"the resolution file of thread {thread!r}"
     if len(data) >= _FILE_MAX_BYTES:
         raise UsageError(f"{where} is over 1 MiB", hint="use thread.resolve for a large value")
     text = decode_typed(data).strip()
+    if text.lower() in _COMMANDS:
+        raise UsageError(
+            f"{where} says {text!r}, but such a file can only finish a thread for good",
+            hint=f"remove it and use `{command('retry', thread)}`, or write why it is finished",
+        )
     if not text.startswith("{") and not re.search(r'(?m)^\s*\{\s*"', text):
         return {"why": text}
     try:

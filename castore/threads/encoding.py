@@ -216,6 +216,8 @@ def _refusal(value: Any, kind: type) -> _Refused:
             f"{what}, a live handle that a new process would not have",
             "store how to get it again, with castore.resource(kind, ...)",
         )
+    if hasattr(kind, "bit_generator") or hasattr(kind, "getstate"):
+        return _Refused(what, "store its state: `rng.bit_generator.state`, or `rng.getstate()`")
     if callable(value):
         return _Refused(f"{what}, and code is not stored", "store its name or its result instead")
     return _Refused(

@@ -11,6 +11,7 @@ from castore.storage.manifest import Log
 from castore.storage.packing import Plain
 from castore.storage.records import Node, Writes
 from castore.storage.root import Root
+from castore.text import command
 from castore.threads import graphs
 
 
@@ -30,12 +31,12 @@ class Source(NamedTuple):
 
 @dataclass
 class ImportReport:
-    """`threads` were looked at; `checkpoints` and `writes` were new; `skipped` says why."""
+    """`threads` were looked at; `checkpoints` and `writes` were new; `skipped` says why by name."""
 
     threads: int = 0
     checkpoints: int = 0
     writes: int = 0
-    skipped: list[str] = field(default_factory=list)
+    skipped: dict[str, str] = field(default_factory=dict)
 
 
 def time_of(text: object) -> float:
@@ -56,7 +57,7 @@ def import_threads(
             access.using(root, source.name, job.run)
             report.threads += 1
         except (Conflict, UsageError) as error:
-            report.skipped.append(error.message)
+            report.skipped[source.name] = str(error)
     return report
 
 
@@ -78,7 +79,15 @@ class _Import(NamedTuple):
         graphs.require_graph(log)
         keys, head = self.source.keys, graphs.node(log, "", None)
         if head and ("", head.id) not in keys:
-            raise Conflict(f"thread {log.name!r} has gone on in this store, and was left as it is")
+            if keys and graphs.node(log, *keys[-1]):
+                self.advance(len(keys))
+                return  # it has all of the source, and has gone on from there
+            raise Conflict(
+                f"thread {log.name!r} has gone on in this store without the source's latest "
+                "checkpoint (or has pruned it), so it was left as it is",
+                hint=f"to take the source's instead, `{command('rm', log.name)}` and import again; "
+                "`castore fork` first keeps this one",
+            )
         start = keys.index(("", head.id)) if head else 0  # what lies before may have been pruned
         self.advance(start)
         for ns, id in keys[start:]:

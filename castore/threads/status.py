@@ -10,8 +10,10 @@ from castore.storage import records as r
 from castore.storage.manifest import Log
 from castore.storage.records import Status
 from castore.storage.root import Root
-from castore.text import quoted, shorten
+from castore.text import command, quoted, shorten
 from castore.threads import claims
+
+_PAYLOAD_MAX_BYTES = 64 * 1024
 
 
 @dataclass(frozen=True)
@@ -73,13 +75,13 @@ def info(root: Root, log: Log) -> ThreadInfo:
 
 
 def _diagnose(root: Root, log: Log, status: Status) -> dict[str, Any]:
-    state, name = log.state, quoted(log.name)
-    retry = f"castore retry {name}" if state.job else f"castore resolve {name} --why TEXT"
+    state, name = log.state, log.name
+    retry = command("retry", name) if state.job else command("resolve", name, "--why '<reason>'")
     if status == "failed" and state.status == "running":
-        return {"cause": "its worker died", "fix": "castore beat --app MODULE"}
+        return {"cause": "its worker died", "fix": "castore beat --app '<module>'"}
     if status == "unresolved":
         cause = f"no handler is registered for {state.path!r}"
-        return {"cause": cause, "fix": "castore beat --app MODULE"}
+        return {"cause": cause, "fix": "castore beat --app '<module>'"}
     if status == "waiting":
         return _diagnose_wait(root, log)
     if status not in ("failed", "stalled", "held"):
@@ -89,13 +91,20 @@ def _diagnose(root: Root, log: Log, status: Status) -> dict[str, Any]:
         error = record.error
         cause = f"{error.type}: {error.message}" if error.message else error.type
         where = {"step": record.step, "worker": record.worker, "traceback": error.traceback}
-        retry += f" --step {quoted(record.step)}" if record.recorded else ""
+        retry = (
+            command("retry", name, f"--step {quoted(record.step)}") if record.recorded else retry
+        )
         return {"cause": cause, "fix": retry, **where}
     if isinstance(record, r.Hold) and state.unsettled:
         slot = next(iter(state.unsettled))
-        settle = f"castore resolve {name} --step {quoted(slot)} --value JSON --why TEXT"
-        again = f"castore retry {name} --step {quoted(slot)}"
-        return {"cause": record.why, "step": slot, "fix": f"{settle}  # or: {again}"}
+        step = f"--step {quoted(slot)}"
+        settle = command("resolve", name, step, "--value '<its result, as JSON>' --why '<reason>'")
+        again = command("retry", name, step)
+        return {
+            "cause": record.why,
+            "step": slot,
+            "fix": f"{settle}  # or, to run it again: {again}",
+        }
     if status == "held" and isinstance(record, r.Note | r.Stage):
         why = "staged on hold" if isinstance(record, r.Stage) else record.why
         return {"cause": why, "fix": retry}
@@ -118,12 +127,22 @@ def _diagnose_wait(root: Root, log: Log) -> dict[str, Any]:
     state = log.state
     asked = [ask for ask in open_asks(log) if not ask.sleep]
     if asked:
-        fix = f"castore answer {quoted(log.name)} {quoted(asked[0].slot)} --yes"
-        more = f" and {len(asked) - 1} more" if len(asked) > 1 else ""
-        return {"cause": f"asks {asked[0].name!r}{more}", "fix": fix}
+        gate = quoted(asked[0].slot)
+        fix = f"{command('answer', log.name, '--yes')} {gate}  # or --no, or --value"
+        more = f" (and {len(asked) - 1} more)" if len(asked) > 1 else ""
+        return {"cause": f"asks {asked[0].name!r}{more}{_payload(log, asked[0])}", "fix": fix}
     if state.due is not None:
         return {"cause": f"sleeps until {units.show_time(state.due)}"}
     return {"cause": "interrupted: resume it through the graph"}
+
+
+def _payload(log: Log, ask: r.Ask) -> str:
+    from castore.storage.reading import Reader
+    from castore.threads import inert, rendering
+
+    stored = (reader := Reader(log)).locate(ask, "question")
+    view = inert.view(reader, stored) if stored.size <= _PAYLOAD_MAX_BYTES else "…"
+    return "" if view is None else f": {rendering.compact(view)}"
 
 
 def open_asks(log: Log) -> list[r.Ask]:
