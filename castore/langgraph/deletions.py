@@ -26,6 +26,10 @@ class Witness:
         self.turn = threading.Lock()
         self.restarted = True  # whether a run has looked for the head since the deletion
 
+    @property
+    def exists(self) -> bool:
+        return self._incarnation is not None
+
     def look(self, log: Log | None) -> None:
         incarnation = log.header.id if log else None
         if self._incarnation not in (None, incarnation):

@@ -100,8 +100,9 @@ class Writer(NamedTuple):
 
         # A checkpoint and its neighbouring writes hold the same bytes, and the later can refer to
         # the earlier only if it waits for it. Small ones gain more by being planned side by side.
+        # A new thread's first writes also take turns, or each would try to make it.
         large = any(len(part) > RAW_BYTES for each in plains.values() for part in each.segments())
-        with seen.turn if large else nullcontext():
+        with seen.turn if large or not seen.exists else nullcontext():
             access.using(self.root, name, admitted)
 
     def prepare_writes(

@@ -6,7 +6,7 @@ import shutil
 import statistics
 import tempfile
 import time
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from pydoc_data.topics import topics
 
@@ -63,12 +63,16 @@ class Bench:
             os.sync()
 
     def race(self, contenders, rounds=None):
-        """Collect each one's figures, in a new folder every round, rotating who goes first."""
+        """Collect each one's figures, in a new folder every round, rotating who goes first.
+
+        The folders go at the end, since deleting slows the disk for whoever comes next.
+        """
         results, names = {name: [] for name in contenders}, list(contenders)
-        for turn in range(rounds or self.options.rounds):
-            for name in names[turn % len(names) :] + names[: turn % len(names)]:
-                with self.folder() as folder:
-                    results[name].append(contenders[name](folder))
+        with ExitStack() as folders:
+            for turn in range(rounds or self.options.rounds):
+                for name in names[turn % len(names) :] + names[: turn % len(names)]:
+                    results[name].append(contenders[name](folders.enter_context(self.folder())))
+                    os.sync()
         return results
 
     def ratio(self, work, results, peer, figure="s", target=None, ours="castore"):
