@@ -42,9 +42,13 @@ def saved(store, clock):
         store.thread("t").save(big(n))
 
 
-def archived(store, clock):
+def quiet(store, clock):
     saved(store, clock)
     clock.advance(7200)
+
+
+def archived(store, clock):
+    quiet(store, clock)
     store.beat()
 
 
@@ -88,6 +92,7 @@ CHANGES = {
     "step": (nothing, lambda store: store.run(job, thread="t")),
     "stall": (failed, tidy),
     "archive": (finished, tidy),
+    "archive when quiet": (quiet, tidy),
     "archive from stalled": (resolved_while_stalled, tidy),
     "wake": (archived, lambda store: store.thread("t").save(big(3))),
     "retry": (stalled, lambda store: store.thread("t").retry()),

@@ -1,5 +1,7 @@
 """Finding a thread by its name, finishing whatever a crash left half done on the way."""
 
+import errno
+import stat
 from contextlib import suppress
 
 from castore.storage import layout, survey, twins
@@ -67,13 +69,24 @@ def claimed_place(root: Root, impulse: str) -> Place | None:
     if root.dir.network and root.dir.symlink(Place(layout.AGENDA, 0, impulse).target, link):
         root.dir.unlink(link)
         return None
-    return _read_name(root, impulse)
+    place = _read_name(root, impulse)
+    if place is None and root.dir.network:
+        raise _cannot_tell(link)
+    return place
+
+
+def _cannot_tell(path: str) -> OSError:
+    """The server has it and this client can't see it, so look again."""
+    return OSError(errno.ESTALE, "Stale file handle", path)
 
 
 def _read_name(root: Root, impulse: str) -> Place | None:
     link = layout.name_link(impulse)
-    place = layout.place_of(root.dir.readlink(link) or "", impulse)
-    if place is None and root.dir.stat(link):
+    target = root.dir.readlink(link)
+    place = layout.place_of(target or "", impulse)
+    if place is None and (found := root.dir.stat(link)):
+        if target is None and stat.S_ISLNK(found.st_mode):
+            raise _cannot_tell(link)
         raise damaged(impulse, f"{link} is not a symlink to its folder")
     return place
 
@@ -83,17 +96,40 @@ def locate(root: Root, impulse: str) -> Place | None:
     claimed = claimed_place(root, impulse)
     if claimed is None:
         return None
+    place = _search(root, claimed)
+    if place is None and root.dir.network:
+        # A killed client's rename can land after its locks are free. Once it has no folder left
+        # to move, a second look is the last word.
+        _abandon_builds(root, impulse)
+        place = _search(root, claimed)
+    if place is None:
+        if is_lost(root, claimed):
+            raise damaged(impulse, f"{claimed.path} is missing or empty")
+        root.dir.unlink(layout.name_link(impulse))
+    elif place.area == layout.STALLED and claimed.area == layout.AGENDA:
+        root.dir.sync(place.parent)
+        retarget(root, place)
+    return place
+
+
+def _search(root: Root, claimed: Place) -> Place | None:
+    store = root.dir
     for place in claimed.alternatives():
-        exists = root.dir.probe(place.path) and root.dir.is_dir(place.path)
-        if exists and root.dir.names(place.path, fresh=True):  # a probe may leave an empty one
-            if place.area == layout.STALLED and claimed.area == layout.AGENDA:
-                root.dir.sync(place.parent)
-                retarget(root, place)
+        if not store.probe(path := place.path):
+            continue
+        if store.is_dir(path) and store.names(path, fresh=True):
             return place
-    if is_lost(root, claimed):
-        raise damaged(impulse, f"{claimed.path} is missing or empty")
-    root.dir.unlink(layout.name_link(impulse))
+        # It may be an agenda's symlink, or an empty folder that a probe left.
+        if store.network and not (store.readlink(path) or store.is_file(path) or store.rmdir(path)):
+            raise _cannot_tell(path)
     return None
+
+
+def _abandon_builds(root: Root, impulse: str) -> None:
+    for entry in root.dir.names(layout.TEMP, fresh=True):
+        if layout.owner_of(entry) == impulse and entry.endswith(".new"):
+            with suppress(FileNotFoundError):
+                root.dir.rename(f"{layout.TEMP}/{entry}", root.dir, layout.temp(impulse, "dead"))
 
 
 def is_lost(root: Root, claimed: Place) -> bool:
@@ -110,14 +146,25 @@ def resolve(root: Root, impulse: str) -> tuple[Place, Log] | None:
     place = locate(root, impulse)
     if place is None:
         return None
-    folder = root.dir.enter(place.path)
+    try:
+        log = _open_or_finish(root, place)
+    except FileNotFoundError:
+        if root.dir.probe(place.path):
+            raise
+        raise Moved from None  # by a killed client's rename
+    return (place, log) if log else None
+
+
+def _open_or_finish(root: Root, place: Place) -> Log | None:
+    """Open the folder's manifest, finishing a switch of generations or a delete."""
+    folder, impulse = root.dir.enter(place.path), place.impulse
     while (generation := twins.current_generation(folder)) is not None:
         entry = layout.manifest(generation)
         folder.probe(entry)
         log = Log.attach(folder, entry, impulse, generation)
         try:
             log.refresh()
-            return place, log
+            return log
         except Moved as moved:
             if moved.seal is None:
                 raise

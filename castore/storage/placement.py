@@ -49,11 +49,13 @@ def wake(root: Root, log: Log) -> None:
     place = names.locate(root, log.impulse)
     if place is None:
         raise Moved
-    beat = None
-    if place.area != AGENDA:
-        with counter(root) as count:
-            beat = count.beat
-        _link(root, Place(AGENDA, beat, log.impulse))
+    with counter(root) as count:
+        # A folder that a killed mover left on the agenda gets a symlink too, in a later heartbeat
+        # folder, since on NFS that mover's rename may still land.
+        if place.area == AGENDA and count.beat <= place.beat:
+            count.set(place.beat + 1, count.seq)
+        beat = count.beat
+    _link(root, Place(AGENDA, beat, log.impulse))
     was_stalled = log.state.shelf == "stalled"
     log.append(Move("agenda", beat))
     if was_stalled:

@@ -219,6 +219,7 @@ class Dir:
                     if self.mkdir(part := "/".join(parts[:end])):
                         self.rmdir(part)
                         return False
+                return True
             except OSError as error:
                 if error.errno not in (*GONE, *DENIED, *FULL):
                     raise
