@@ -133,7 +133,7 @@ def test_the_value_codec():
     value = [
         (1, b"a"),
         {1: {2}},
-        dt.datetime.now(dt.UTC),
+        dt.datetime(2026, 1, 2, 3, 4, 5, 6, dt.UTC),
         Decimal(1),
         2**70,
         OrderedDict(a=deque()),
@@ -155,6 +155,12 @@ def test_the_value_codec():
             decoding.decode(plain)
             decoded += 1
     assert 0 < decoded < ROUNDS
+
+
+def test_a_dtype_that_is_no_dtype():
+    data = encoding.encode(np.ones(16), "").data.replace(b'"<f8"', b'",f8"')
+    with pytest.raises(castore.Damaged):
+        decoding.decode(Plain("packed", data))
 
 
 def test_the_inert_langgraph_decoder():

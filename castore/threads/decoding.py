@@ -29,6 +29,7 @@ _MALFORMED = (
     AttributeError,
     ArithmeticError,
     RuntimeError,
+    SyntaxError,  # NumPy's, for some dtypes
     msgspec.MsgspecError,
 )
 
