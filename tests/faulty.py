@@ -9,6 +9,7 @@ import errno
 import fcntl
 import os
 import threading
+from contextlib import suppress
 from pathlib import Path
 
 WRITES = {"pwrite", "fsync", "mkdir", "symlink", "link", "rename", "unlink", "rmdir", "ftruncate"}
@@ -66,8 +67,9 @@ class FaultyOS:
     def kill(self):
         """As SIGKILL: locks are freed, nothing more is written, and the cache is kept."""
         self.dead = True
-        for fd in self._fds:
-            fcntl.flock(fd, fcntl.LOCK_UN)
+        for fd in self._fds.copy():
+            with suppress(OSError):  # the garbage collector may close one at any moment
+                fcntl.flock(fd, fcntl.LOCK_UN)
         raise Killed
 
     def close(self, fd):
