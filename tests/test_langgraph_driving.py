@@ -4,7 +4,7 @@ import asyncio
 
 import pytest
 from langgraph.graph import START, MessagesState, StateGraph
-from langgraph.types import interrupt
+from langgraph.types import Command, interrupt
 
 import castore
 import castore.langgraph
@@ -89,22 +89,47 @@ def test_a_static_breakpoint_waits_even_after_a_crash_right_there(store, where, 
     assert store.run(job, None, thread="t")["log"] == ["a 0", "b 1"]
 
 
-def test_a_run_that_dies_before_its_first_checkpoint_keeps_its_input(store, app):
-    module = app("""
+@pytest.mark.parametrize("earlier_turns", [0, 1])
+@pytest.mark.parametrize("writes_land", [False, True])
+def test_a_run_that_dies_before_its_first_checkpoint_keeps_its_input(
+    store, app, earlier_turns, writes_land
+):
+    """LangGraph starts a turn's first task without waiting for the checkpoint of its input."""
+    module = app(f"""
+        import threading
         from tests.test_langgraph import CastoreSaver, chat
-        put = CastoreSaver.put
+        written, put_writes = threading.Event(), CastoreSaver.put_writes
+        def write(*args, **options):
+            if {writes_land}:
+                put_writes(*args, **options)
+            written.set()
         if first_time("crash"):
-            CastoreSaver.put = lambda *_: die()
+            CastoreSaver.put_writes = write
+            CastoreSaver.put = lambda *_: (written.wait(), die())
         job = castore.langgraph.handler("chat", chat(None))
     """)
+    graph = chat(CastoreSaver(store))
+    for _ in range(earlier_turns):
+        store.run(castore.langgraph.handler("chat", graph), {"messages": ["old"]}, thread="t")
     command("run", f"{module}:job", '{"messages": [["user", "kept"]]}', "-t", "t", code=-9)
     assert store.beat([module]).outcomes == {"done": 1}
-    assert [
-        m.type
-        for m in chat(CastoreSaver(store))
-        .get_state({"configurable": {"thread_id": "t"}})
-        .values["messages"]
-    ] == ["human", "ai"]
+    messages = graph.get_state({"configurable": {"thread_id": "t"}}).values["messages"]
+    assert [m.type for m in messages] == ["human", "ai"] * (earlier_turns + 1)
+    assert messages[-2].content == "kept"
+
+
+def test_a_command_as_input_is_sent_once(store):
+    def node(state):
+        first = interrupt("first")
+        return {"log": [first, interrupt("second")]}
+
+    graph = StateGraph(State).add_node(node).add_edge(START, "node").compile(CastoreSaver(store))
+    graph.invoke({"mode": ""}, {"configurable": {"thread_id": "t"}})
+    job = castore.langgraph.handler("job", graph)
+    with pytest.raises(castore.Waiting):
+        store.run(job, Command(resume="one"), thread="t")
+    store.thread("t").answer("interrupt", "two")
+    assert store.run(job, None, thread="t")["log"] == ["one", "two"]
 
 
 def test_a_second_run_on_one_thread_is_refused_and_an_ousted_one_cannot_write(store):

@@ -192,7 +192,8 @@ class _Turn:
         run = self._run
         run.used.update(run.recorded)
         returned = False  # whether the graph has come back by itself in this attempt
-        if first is not None and not self._read(pauses.has_begun):
+        is_command = isinstance(first, Command)
+        if first is not None and not self._read(lambda log: pauses.has_begun(log, is_command)):
             run.go_live()
             yield first
             returned = True

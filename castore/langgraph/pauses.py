@@ -22,11 +22,18 @@ NULL_TASK = "00000000-0000-0000-0000-000000000000"
 _TRIGGER = "branch:to:"
 
 
-def has_begun(log: Log) -> bool:
-    """Whether the graph has taken in this turn's input."""
-    status = None
+def has_begun(log: Log, is_command: bool) -> bool:
+    """Whether the graph has taken in this turn's input.
+
+    Plain input is safe only in a checkpoint, which its tasks' writes may overtake. A command goes
+    on from the head, and is spent once any task has run.
+    """
+    status, goes_on = None, is_command and bool(log.state.head)
     for each in log.records(log.state.job):
-        took = isinstance(each, Node) or (isinstance(each, Writes) and each.task != NULL_TASK)
+        if isinstance(each, Node):
+            took = goes_on or not each.ns
+        else:
+            took = goes_on and isinstance(each, Writes) and each.task != NULL_TASK
         if isinstance(each, Forked) or (took and status == "running"):
             return True
         status = each.status or status
