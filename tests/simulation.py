@@ -66,8 +66,9 @@ class World(NoSyncOS):
             return
         if not me.dead and not always and self.rng.random() < self.kill_rate:
             me.dead, self.kills = True, self.kills + 1
-            for fd in me.locked:
-                fcntl.flock(fd, fcntl.LOCK_UN)
+            for fd in me.locked.copy():
+                with suppress(OSError):  # the garbage collector may close one at any moment
+                    fcntl.flock(fd, fcntl.LOCK_UN)
         if me.dead:
             raise Killed
         if always or self.rng.random() < 0.1:

@@ -9,7 +9,7 @@ from langgraph.types import Command, interrupt
 import castore
 import castore.langgraph
 from castore.langgraph import CastoreSaver
-from tests.helpers import command, note, notes, reopen
+from tests.helpers import command, note, notes, python, reopen
 from tests.test_langgraph import State, build, chat, logs
 
 
@@ -116,6 +116,10 @@ def test_a_run_that_dies_before_its_first_checkpoint_keeps_its_input(
     messages = graph.get_state({"configurable": {"thread_id": "t"}}).values["messages"]
     assert [m.type for m in messages] == ["human", "ai"] * (earlier_turns + 1)
     assert messages[-2].content == "kept"
+
+
+def test_kills_amid_jostled_writes_change_no_turn():
+    assert int(python("-m", "tests.graph_kills", 0, 3).stdout.split()[0]) > 10
 
 
 def test_a_command_as_input_is_sent_once(store):
