@@ -66,7 +66,7 @@ def test_a_killed_daemons_run_is_finished_by_another(store, daemon):
 
 
 def test_two_daemons_on_500_entries_start_none_twice(store, daemon):
-    daemon(), daemon()
+    daemon(interval="2s"), daemon(interval="2s")  # a beat leaves tidying while the other is at it
     names = [f"t{n}" for n in range(500)]
     for name in names:
         store.stage("quick", name, thread=name)
