@@ -397,7 +397,7 @@ def test_status_and_metrics_match_the_tree(store, cli):
     assert found["castore_attempts_total", "done"] == found["castore_beats_total",] == 1
     said = cli("status").output
     assert "waits for 'nobody', which is missing" in said
-    assert " retry 'it'\"'\"'s bad'" in said
+    assert f" -C {store.root} retry 'it'\"'\"'s bad'" in said
 
 
 def test_the_beat_counters_stay_bounded(store, monkeypatch):

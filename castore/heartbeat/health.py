@@ -89,14 +89,8 @@ def _stuck(root: Root, entries: list[Entry], statuses: dict[str, r.Status]) -> l
             elif now == "pending" and (blocker := _blocker(root, entry, head, statuses)):
                 found.append(Stuck(entry.name, now, *blocker))
         except Error as error:
-            found.append(
-                Stuck(
-                    entry.name,
-                    "damaged" if isinstance(error, Damaged) else now,
-                    error.message,
-                    error.hint,
-                )
-            )
+            shown = "damaged" if isinstance(error, Damaged) else now
+            found.append(Stuck(entry.name, shown, error.message, error.hint))
     return found
 
 

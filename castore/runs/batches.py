@@ -52,5 +52,6 @@ def apply(
             if fnmatchcase(name, match or "*") and (result := access.existing(root, name, once)):
                 results.append(result)
         except Error as error:
-            results.append(Override(name, None, dry_run, None, str(error), isinstance(error, Busy)))
+            busy = isinstance(error, Busy)
+            results.append(Override(name, None, dry_run, error=str(error), busy=busy))
     return results

@@ -12,7 +12,7 @@ from castore.storage.packing import Packer, Plain
 from castore.storage.reading import Reader
 from castore.storage.records import Record, State
 from castore.storage.root import Root
-from castore.text import quoted
+from castore.text import command, quoted
 from castore.threads import decoding
 from castore.threads.claims import Lease
 
@@ -102,7 +102,7 @@ class Run:
         return error
 
     def diverged(self, what: str, slot: str) -> Exception:
-        drop = f"castore retry {quoted(self.name)} --step {quoted(slot)}"
+        drop = command("retry", self.name, f"--step {quoted(slot)}")
         error = Diverged(
             f"thread {self.name!r} {what}",
             hint=f"run the code that recorded it, or discard that record with `{drop}`",

@@ -14,7 +14,7 @@ from castore.storage.manifest import Draft, Log
 from castore.storage.packing import Packer
 from castore.storage.reading import Reader
 from castore.storage.root import Root
-from castore.text import is_utf8, quoted
+from castore.text import command, is_utf8
 from castore.threads import decoding
 
 
@@ -89,7 +89,7 @@ class Order:
     def _taken(self, why: str) -> Conflict:
         return Conflict(
             f"thread {self.thread!r} {why}",
-            hint=f"use another thread name; `castore show {quoted(self.thread)}` shows this one",
+            hint=f"use another thread name; `{command('show', self.thread)}` shows this one",
         )
 
     def add_to(self, log: Log) -> None:

@@ -8,7 +8,7 @@ from castore.storage import records as r
 from castore.storage.manifest import Log
 from castore.storage.reading import Reader
 from castore.storage.records import Record
-from castore.text import choices_hint, quoted
+from castore.text import choices_hint, command
 from castore.threads import graphs, inert
 from castore.threads.diffing import Change, changes
 
@@ -39,7 +39,7 @@ def find(log: Log, at: At) -> Record:
     found = head(log) if at is None else _search(log, at)
     if found is None:
         what = "checkpoints yet" if at is None else f"checkpoint {at!r}"
-        listing = f"`castore log {quoted(log.name)}` lists what it has"
+        listing = f"`{command('log', log.name)}` lists what it has"
         hint = choices_hint(str(at), log.state.pins, listing)
         raise NotFound(f"thread {log.name!r} has no {what}", hint=hint)
     if isinstance(found, r.Node):

@@ -9,7 +9,7 @@ from castore.storage import access, layout
 from castore.storage.manifest import Log
 from castore.storage.root import Root
 from castore.system import clock, fs
-from castore.text import quoted
+from castore.text import command, quoted
 
 _POLL_S = 0.02
 
@@ -46,7 +46,7 @@ class Lease:
         if self.attempt is not None and (state.attempt, state.status) != (self.attempt, "running"):
             raise Conflict(
                 f"thread {log.name!r} is {state.status} now, so this attempt may not go on",
-                hint=f"`castore log {quoted(log.name)}` shows who changed it",
+                hint=f"`{command('log', log.name)}` shows who changed it",
             )
 
     def release(self) -> None:

@@ -17,7 +17,7 @@ from castore.storage.reading import Reader
 from castore.storage.records import Record
 from castore.storage.root import Root
 from castore.system import clock, host
-from castore.text import choices_hint, quoted, storable
+from castore.text import choices_hint, command, storable
 from castore.threads import checkpoints, graphs, listing, retention, saving
 
 Copies = Iterator[tuple[Record, Mapping[str, Plain]]]
@@ -75,7 +75,7 @@ def _create(
     if not access.create(root, name, fill, origin=origin)[1]:
         raise Conflict(
             f"thread {name!r} already exists",
-            hint=f"choose another name, or delete it with `castore rm {quoted(name)}`",
+            hint=f"choose another name, or delete it with `{command('rm', name)}`",
         )
 
 
@@ -118,7 +118,7 @@ def _graph(log: Log, start: Record, edits: Mapping[str, Plain]) -> Copies:
     if not isinstance(start, r.Node) or start.ns:
         raise UsageError(
             f"checkpoint {start.op} of thread {log.name!r} is not one of the top-level graph",
-            hint=f"`castore log {quoted(log.name)}` shows those that are",
+            hint=f"`{command('log', log.name)}` shows those that are",
         )
     changed = {graphs.key_of(c): _channel_value(log, start, c, edits[c]) for c in edits}
     kept = [start]
