@@ -6,6 +6,8 @@ The public API is what this module, `castore.langgraph` and `castore.testing` li
 import importlib
 from typing import TYPE_CHECKING
 
+from castore import former_paths
+
 if TYPE_CHECKING:
     from castore.checkpoint import Checkpoint
     from castore.errors import (
@@ -31,28 +33,30 @@ if TYPE_CHECKING:
         UsageError,
         Waiting,
     )
-    from castore.heartbeat.health import Health
+    from castore.graphs.importing import ImportReport
     from castore.heartbeat.ledger import BeatReport
-    from castore.runs.batches import Override
-    from castore.runs.freshness import Fresh, fresh
-    from castore.runs.gates import ask, sleep
     from castore.runs.handlers import Handler, handler
-    from castore.runs.parallel import map
+    from castore.runs.lifecycle.batches import Override
     from castore.runs.policy import Retry
-    from castore.runs.scopes import RunInfo, current_run, idempotency_key
-    from castore.runs.steps import step
+    from castore.runs.replay.freshness import Fresh, fresh
+    from castore.runs.replay.gates import ask, sleep
+    from castore.runs.replay.parallel import map
+    from castore.runs.replay.scopes import RunInfo, current_run, idempotency_key
+    from castore.runs.replay.steps import step
     from castore.store import Store
     from castore.thread import Thread
-    from castore.threads.importing import ImportReport
-    from castore.threads.questions import Question
-    from castore.threads.registry import register
-    from castore.threads.resources import Resource, factory, resource, secret
-    from castore.threads.status import ThreadInfo
     from castore.upkeep.backup import BackupReport
     from castore.upkeep.inspection import Finding
     from castore.upkeep.pruning import Action
+    from castore.values.registry import register
+    from castore.values.resources import Resource, factory, resource, secret
+    from castore.views.diagnosis import ThreadInfo
+    from castore.views.health import Health
+    from castore.views.questions import Question
 
 __version__ = "1.0.0"
+
+former_paths.install()
 
 __all__ = [
     "Action",
@@ -109,35 +113,35 @@ __all__ = [
 
 # Each name is imported on first use, so that a short command loads only the layers it needs.
 _HOMES = {
-    "Health": "heartbeat.health",
+    "Health": "views.health",
     "BeatReport": "heartbeat.ledger",
-    "Override": "runs.batches",
-    "ImportReport": "threads.importing",
+    "Override": "runs.lifecycle.batches",
+    "ImportReport": "graphs.importing",
     "BackupReport": "upkeep.backup",
     "Finding": "upkeep.inspection",
     "Action": "upkeep.pruning",
     "Checkpoint": "checkpoint",
-    "Fresh": "runs.freshness",
-    "fresh": "runs.freshness",
-    "ask": "runs.gates",
-    "sleep": "runs.gates",
+    "Fresh": "runs.replay.freshness",
+    "fresh": "runs.replay.freshness",
+    "ask": "runs.replay.gates",
+    "sleep": "runs.replay.gates",
     "Handler": "runs.handlers",
     "handler": "runs.handlers",
-    "map": "runs.parallel",
+    "map": "runs.replay.parallel",
     "Retry": "runs.policy",
-    "RunInfo": "runs.scopes",
-    "current_run": "runs.scopes",
-    "idempotency_key": "runs.scopes",
-    "step": "runs.steps",
+    "RunInfo": "runs.replay.scopes",
+    "current_run": "runs.replay.scopes",
+    "idempotency_key": "runs.replay.scopes",
+    "step": "runs.replay.steps",
     "Store": "store",
     "Thread": "thread",
-    "register": "threads.registry",
-    "Resource": "threads.resources",
-    "factory": "threads.resources",
-    "resource": "threads.resources",
-    "secret": "threads.resources",
-    "Question": "threads.questions",
-    "ThreadInfo": "threads.status",
+    "register": "values.registry",
+    "Resource": "values.resources",
+    "factory": "values.resources",
+    "resource": "values.resources",
+    "secret": "values.resources",
+    "Question": "views.questions",
+    "ThreadInfo": "views.diagnosis",
 }
 
 if not TYPE_CHECKING:

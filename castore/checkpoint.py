@@ -6,12 +6,13 @@ from typing import Any, TypeVar
 
 from castore import units
 from castore.errors import NotFound, UsageError
+from castore.schema import records as r
 from castore.storage import access
-from castore.storage import records as r
-from castore.storage.manifest import Log
-from castore.storage.reading import Reader
+from castore.storage.content.reading import Reader
+from castore.storage.log.manifest import Log
 from castore.storage.root import Root
-from castore.threads import checkpoints, decoding
+from castore.threads import checkpoints
+from castore.values import decoding
 
 T = TypeVar("T")
 

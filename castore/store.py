@@ -7,12 +7,12 @@ from typing import TYPE_CHECKING, Any, TypeVar, overload
 
 from castore import units
 from castore.errors import UsageError
-from castore.runs import attempts, batches, overrides
-from castore.runs.batches import Override
-from castore.runs.gates import UNSET
 from castore.runs.handlers import Arguments, Handler, as_handler
+from castore.runs.lifecycle import attempts, batches, overrides
+from castore.runs.lifecycle.batches import Override
+from castore.runs.lifecycle.staging import Request
 from castore.runs.policy import Retry
-from castore.runs.staging import Order
+from castore.runs.replay.gates import UNSET
 from castore.storage import config
 from castore.storage.root import Root
 from castore.thread import PathLike, Thread
@@ -22,11 +22,11 @@ if TYPE_CHECKING:
     from concurrent.futures import Executor
 
     from castore.heartbeat.app import OnStall, Part
-    from castore.heartbeat.health import Health
     from castore.heartbeat.ledger import BeatReport
     from castore.upkeep.backup import BackupReport
     from castore.upkeep.inspection import Finding
     from castore.upkeep.pruning import Action
+    from castore.views.health import Health
 
 T = TypeVar("T")
 Statuses = str | Iterable[str] | None
@@ -70,21 +70,21 @@ class Store:
         found = listing.select(self._root, status, match, lambda log: log.name)
         return [self.thread(name) for name in found]
 
-    def _order(
+    def _request(
         self,
         function: object,
         args: tuple[Any, ...],
         kwargs: dict[str, Any],
         thread: str,
         **how: Any,
-    ) -> Order:
+    ) -> Request:
         if isinstance(function, str):
             handler: Handler[..., Any] = Handler(function, lambda *args, **kwargs: None)
             arguments = Arguments.of(args, kwargs, [])
         else:
             handler = as_handler(function)
             arguments = handler._bind(args, kwargs)
-        return Order(self._root, thread, handler, arguments, **how)
+        return Request(self._root, thread, handler, arguments, **how)
 
     @overload
     def run(
@@ -103,12 +103,14 @@ class Store:
     def _run(
         self, handler: Handler[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any], thread: str
     ) -> Any:
-        order = self._order(handler, args, kwargs, thread)
-        attempts.require_no_loop(order.handler)
-        started = attempts.start_now(order)
+        request = self._request(handler, args, kwargs, thread)
+        attempts.require_no_loop(request.handler)
+        started = attempts.start_now(request)
         if isinstance(started, attempts.Finished):
-            return order.handler._result(self._root, thread, started.result)
-        return order.handler._result(self._root, thread, attempts.execute(started, order.handler))
+            return request.handler._result(self._root, thread, started.result)
+        return request.handler._result(
+            self._root, thread, attempts.execute(started, request.handler)
+        )
 
     @overload
     async def arun(
@@ -124,13 +126,13 @@ class Store:
 
         if not as_handler(handler)._is_async:
             return await to_thread(self.run, handler, *args, thread=thread, **kwargs)
-        order = self._order(handler, args, kwargs, thread)
-        started = await to_thread(attempts.start_now, order)
+        request = self._request(handler, args, kwargs, thread)
+        started = await to_thread(attempts.start_now, request)
         if isinstance(started, attempts.Finished):
             result = started.result
         else:
-            result = await attempts.aexecute(started, order.handler)
-        return await to_thread(order.handler._result, self._root, thread, result)
+            result = await attempts.aexecute(started, request.handler)
+        return await to_thread(request.handler._result, self._root, thread, result)
 
     def stage(
         self,
@@ -151,7 +153,7 @@ class Store:
         """
         listed = [after] if isinstance(after, str | Thread) else after
         names = [each.name if isinstance(each, Thread) else each for each in listed]
-        self._order(
+        self._request(
             handler, args, kwargs, thread, lane=lane, after=names, hold=hold, retry=retry
         ).stage()
         return self.thread(thread)
@@ -224,7 +226,7 @@ class Store:
         return batches.apply(self._root, threads, status, match, dry_run, action)
 
     def health(self) -> "Health":
-        from castore.heartbeat.health import health
+        from castore.views.health import health
 
         return health(self._root)
 

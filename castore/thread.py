@@ -9,19 +9,21 @@ from typing import Any, TypeVar
 from castore import units
 from castore.checkpoint import Checkpoint, load_state
 from castore.errors import NotFound, Stale, UsageError
-from castore.runs import outcomes, overrides
-from castore.runs.gates import UNSET
-from castore.storage import access, config, layout, removal
-from castore.storage import records as r
-from castore.storage.manifest import Log
-from castore.storage.packing import Plain
-from castore.storage.reading import Reader
+from castore.runs.lifecycle import outcomes, overrides
+from castore.runs.replay.gates import UNSET
+from castore.schema import records as r
+from castore.storage import access, config, layout
+from castore.storage.content.packing import Encoded
+from castore.storage.content.reading import Reader
+from castore.storage.log.manifest import Log
 from castore.storage.root import Root
+from castore.storage.tree import removal
 from castore.text import choices_hint
-from castore.threads import checkpoints, files, forks, retention, saving, status
+from castore.threads import checkpoints, files, forks, retention, saving
 from castore.threads.claims import Claim
-from castore.threads.questions import Question, open_questions
-from castore.threads.status import ThreadInfo
+from castore.views import diagnosis
+from castore.views.diagnosis import ThreadInfo
+from castore.views.questions import Question, open_questions
 
 T = TypeVar("T")
 PathLike = str | os.PathLike[str]
@@ -57,14 +59,14 @@ class Thread:
     @property
     def status(self) -> r.Status:
         """One of the statuses in the manual; `open` for a thread that has not been written yet."""
-        return self._if_any(status.status_of, "open")
+        return self._if_any(diagnosis.status_of, "open")
 
     @property
     def questions(self) -> list[Question]:
         return self._if_any(lambda log: open_questions(self._root, log), [])
 
     def info(self) -> ThreadInfo:
-        return self._existing(lambda log: status.info(self._root, log))
+        return self._existing(lambda log: diagnosis.info(self._root, log))
 
     def save(
         self,
@@ -78,8 +80,8 @@ class Thread:
         Raises Conflict if the head has moved since this handle last read or wrote it. `max_age`
         gives keys a life, which stays with them in later saves; None takes it away.
         """
-        plains = saving.encode_state(state)
-        return self._save(plains, pin, saving.read_ages(max_age or {}, plains))
+        encoded = saving.encode_state(state)
+        return self._save(encoded, pin, saving.read_ages(max_age or {}, encoded))
 
     def save_files(
         self,
@@ -93,7 +95,9 @@ class Thread:
             tree.progress = lambda done: progress(done, tree.size_bytes)
         return self._save(tree, pin, {})
 
-    def _save(self, plains: Mapping[str, Plain], pin: str | None, ages: saving.Ages) -> Checkpoint:
+    def _save(
+        self, encoded: Mapping[str, Encoded], pin: str | None, ages: saving.Ages
+    ) -> Checkpoint:
         if pin is not None:
             saving.check_pin(pin)
 
@@ -104,7 +108,7 @@ class Thread:
             record = saving.save(
                 self._root,
                 log,
-                plains,
+                encoded,
                 expected=self._seen,
                 pin=pin,
                 ages=ages,
@@ -241,7 +245,7 @@ class Thread:
         def read(log: Log) -> Any:
             if log.state.status not in r.FINISHED:
                 raise UsageError(
-                    f"thread {self.name!r} is {status.status_of(log)}, so it has no result",
+                    f"thread {self.name!r} is {diagnosis.status_of(log)}, so it has no result",
                     hint="wait until its status is done or resolved",
                 )
             return outcomes.recorded_result(self._root, log)

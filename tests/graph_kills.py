@@ -14,9 +14,9 @@ from itertools import count
 
 import castore
 import castore.langgraph
-from castore.threads import graphs
+from castore.graphs import lookup
 from tests.helpers import die
-from tests.test_langgraph import build
+from tests.langgraph.test_saver import build
 
 MODES = ["", "ask", "inner", ""]
 
@@ -45,7 +45,7 @@ def is_killed(root, work, rng):
         def slowed(write):
             return lambda *a, **k: (time.sleep(rng.choice([0, 0.005])), write(*a, **k))[1]
 
-        graphs.put_node, graphs.put_writes = slowed(graphs.put_node), slowed(graphs.put_writes)
+        lookup.put_node, lookup.put_writes = slowed(lookup.put_node), slowed(lookup.put_writes)
         store, commits, last = castore.Store(root), count(), rng.randrange(12)
         store._root.on_commit = lambda _: next(commits) >= last and die()
         work(store)

@@ -15,7 +15,9 @@ import pytest
 
 import castore
 from castore.cli.group import cli
-from castore.storage import config, lines, records
+from castore.schema import records
+from castore.storage import config
+from castore.storage.log import lines
 from tests.conftest import REPO
 from tests.helpers import python
 

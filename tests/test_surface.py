@@ -16,13 +16,15 @@ from tests.helpers import rows
 
 LISTED = REPO / "tests/public_surface.txt"
 LAYERS = [
-    "errors text units",
+    "errors text units former_paths",
     "system",
+    "schema",
     "storage",
-    "threads",
+    "values",
+    "threads graphs views",
     "runs",
     "upkeep",
-    "heartbeat",
+    "heartbeat views.health",
     "checkpoint thread store",
     "langgraph drill report testing demo",
     "cli __main__ __init__",
@@ -109,14 +111,18 @@ def test_the_public_surface_is_as_listed(cli, app):
 def imports(path):
     for node in ast.walk(ast.parse(path.read_text())):
         if isinstance(node, ast.ImportFrom) and node.module.startswith("castore"):
-            yield from (f"{node.module}.{each.name}".split(".")[1] for each in node.names)
+            yield from (f"{node.module}.{each.name}".split(".")[1:] for each in node.names)
 
 
 def test_imports_point_down():
-    level = {name: number for number, layer in enumerate(LAYERS) for name in layer.split()}
+    levels = {name: number for number, layer in enumerate(LAYERS) for name in layer.split()}
+
+    def level(parts):
+        return levels.get(".".join(parts[:2]), levels[parts[0]])
+
     for path in (REPO / "castore").rglob("*.py"):
-        own = path.relative_to(REPO / "castore").parts[0].removesuffix(".py")
-        assert [name for name in imports(path) if level[name] > level[own]] == [], path
+        own = path.relative_to(REPO / "castore").with_suffix("").parts
+        assert [name for name in imports(path) if level(name) > level(own)] == [], path
 
 
 def test_every_error_is_a_castore_error():

@@ -14,7 +14,7 @@ from unittest import mock
 from msgspec.structs import replace
 
 import castore
-from castore.runs import failures
+from castore.runs.replay import failures
 from castore.system import clock, fs, host
 from tests import frozen_app as app
 from tests.helpers import flip, manifest

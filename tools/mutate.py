@@ -13,15 +13,15 @@ from pathlib import Path
 
 REPO = Path(__file__).resolve().parents[1]
 TESTS = [
-    "tests/test_syncs.py",
-    "tests/test_backup.py::test_a_backup_cut_off_at_any_call_is_a_store_and_can_be_run_again",
-    "tests/test_crashes.py::test_a_power_cut_at_every_call",
-    "tests/test_simulation.py",
-    "tests/test_crashes.py::test_a_kill_at_every_call_then_the_same_change_again_then_a_power_cut",
+    "tests/storage/test_syncs.py",
+    "tests/upkeep/test_backup.py::test_a_backup_cut_off_at_any_call_is_a_store_and_can_be_run_again",
+    "tests/storage/test_crashes.py::test_a_power_cut_at_every_call",
+    "tests/storage/test_simulation.py",
+    "tests/storage/test_crashes.py::test_a_kill_at_every_call_then_the_same_change_again_then_a_power_cut",
 ]
 OTHERS = [
     ("castore/system/fs.py", "os.O_RDWR | os.O_DSYNC", "os.O_RDWR"),
-    ("castore/storage/manifest.py", "log.file.lock(shared=self._shared)", "pass"),
+    ("castore/storage/log/manifest.py", "log.file.lock(shared=self._shared)", "pass"),
 ]
 
 

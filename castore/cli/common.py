@@ -10,9 +10,10 @@ import click
 
 from castore import units
 from castore.errors import Error, Fatal, NotAStore, UsageError
-from castore.storage import access, survey
-from castore.storage.manifest import Log
+from castore.storage import access
+from castore.storage.log.manifest import Log
 from castore.storage.root import Root, is_store
+from castore.storage.tree import survey
 from castore.text import printable
 
 if TYPE_CHECKING:
@@ -141,7 +142,7 @@ def users_code() -> Iterator[None]:
     except Exception as error:
         if isinstance(error, Error) and not isinstance(error, Fatal):
             raise
-        from castore.runs.failures import users_traceback
+        from castore.runs.replay.failures import users_traceback
 
         sys.stderr.write(printable(users_traceback(error), keep="\n"))
         raise SystemExit(1) from None

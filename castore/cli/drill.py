@@ -5,14 +5,14 @@ from typing import Any
 
 import click
 
-from castore.cli import common, output, work
+from castore.cli import common, output, running
 from castore.drill.child import Script
 from castore.drill.drilling import run_drill
 
 
-@click.command(context_settings=work.CALL_SETTINGS)
-@work.target_argument
-@work.args_argument
+@click.command(context_settings=running.CALL_SETTINGS)
+@running.target_argument
+@running.args_argument
 @click.option(
     "--answer",
     "answers",
@@ -39,7 +39,7 @@ def drill(
 
     It uses scratch stores, but the steps really run, many times. Exits 1 on a divergence.
     """
-    _, values, named = work.load_call(target, args)
+    _, values, named = running.load_call(target, args)
     scripted: dict[str, list[Any]] = {}
     for gate, value in common.pairs(answers, "--answer"):
         scripted.setdefault(gate, []).append(value)

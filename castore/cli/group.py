@@ -18,10 +18,10 @@ FAILED, USAGE, WAITING, BUSY, INTERRUPTED, CLOSED_PIPE = 1, 2, 3, 4, 130, 141
 # Each command, by job, and the module that defines it.
 SECTIONS = {
     "Work": {
-        "init": "work",
+        "init": "running",
         "demo": "demo",
-        "run": "work",
-        "stage": "work",
+        "run": "running",
+        "stage": "running",
         "save": "files",
         "extract": "files",
         "drill": "drill",
@@ -37,7 +37,13 @@ SECTIONS = {
         "report": "report",
     },
     "Intervene": dict.fromkeys(["answer", "retry", "resolve", "cancel", "fork"], "intervene"),
-    "Keep": {"verify": "verify", "prune": "keep", "rm": "keep", "backup": "keep", "import": "keep"},
+    "Keep": {
+        "verify": "verify",
+        "prune": "upkeep",
+        "rm": "upkeep",
+        "backup": "upkeep",
+        "import": "upkeep",
+    },
 }
 _MODULES = {name: module for section in SECTIONS.values() for name, module in section.items()}
 

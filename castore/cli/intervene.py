@@ -7,7 +7,7 @@ import click
 
 from castore.cli import common, output
 from castore.errors import UsageError
-from castore.runs.gates import UNSET
+from castore.runs.replay.gates import UNSET
 from castore.store import Store
 from castore.text import command
 

@@ -10,15 +10,15 @@ from castore import units
 from castore.cli import common, output
 from castore.cli.output import paint
 from castore.errors import UsageError
-from castore.runs import timing
-from castore.storage import records as r
-from castore.storage.manifest import Log
-from castore.storage.reading import Reader
+from castore.schema import records as r
+from castore.storage.content.reading import Reader
+from castore.storage.log.manifest import Log
 from castore.storage.root import Root
 from castore.system import clock
 from castore.text import shorten
-from castore.threads import inert, rendering
-from castore.threads.events import Event, events
+from castore.values import inert
+from castore.views import rendering, timing
+from castore.views.events import Event, events
 
 _POLL_S = 0.2
 _KIND_COLOURS = {"fail": "red", "stall": "red", "done": "green", "resolve": "green"}

@@ -10,8 +10,9 @@ from castore.cli import common, output
 from castore.errors import Damaged
 from castore.system import clock
 from castore.text import shorten
-from castore.threads import listing, status
-from castore.threads.status import ThreadInfo
+from castore.threads import listing
+from castore.views import diagnosis
+from castore.views.diagnosis import ThreadInfo
 
 
 @click.command()
@@ -40,7 +41,7 @@ def ls(
             root,
             statuses,
             match or pattern,
-            lambda log: status.info(root, log),
+            lambda log: diagnosis.info(root, log),
             damaged.__setitem__,
         )
         if (path is None or fnmatchcase(about.path, path))

@@ -11,15 +11,18 @@ from castore import units
 from castore.cli import common, output
 from castore.cli.output import paint
 from castore.errors import Conflict, NotFound, UsageError
-from castore.storage import records as r
-from castore.storage.manifest import Log
-from castore.storage.reading import Reader
+from castore.graphs import lookup
+from castore.schema import records as r
+from castore.storage.content.reading import Reader
+from castore.storage.log.manifest import Log
 from castore.storage.root import Root
 from castore.text import command, printable, to_json
-from castore.threads import checkpoints, graphs, inert, rendering, status
-from castore.threads.diffing import Change
+from castore.threads import checkpoints
 from castore.threads.files import FILE_TYPES
-from castore.threads.questions import open_questions
+from castore.values import inert
+from castore.views import diagnosis, rendering
+from castore.views.diffing import Change
+from castore.views.questions import open_questions
 
 _SHOWN_KEYS = 20
 _SHOWN_ITEMS = 12
@@ -49,7 +52,7 @@ def show(thread: str, at: str | None, everything: bool, as_json: bool) -> None:
         keys = list(checkpoints.entries(log, record)) if record else []
         hidden = 0 if everything or as_json else max(0, len(keys) - _SHOWN_KEYS)
         kept = [*keys[: _SHOWN_KEYS // 4], *keys[_SHOWN_KEYS // 4 + hidden :]] if hidden else None
-        about = asdict(status.info(root, log)) | {
+        about = asdict(diagnosis.info(root, log)) | {
             "origin": log.header.origin,
             "questions": open_questions(root, log, as_json=True),
             "checkpoint": record and _about(reader, record),
@@ -64,7 +67,7 @@ def show(thread: str, at: str | None, everything: bool, as_json: bool) -> None:
 def _about(reader: Reader, record: r.Record) -> dict[str, Any]:
     about = {"op": record.op, "kind": record.kind, "time": units.moment(record.time)}
     if isinstance(record, r.Node):
-        metadata = inert.view(reader, reader.locate(record, graphs.METADATA))
+        metadata = inert.view(reader, reader.locate(record, lookup.METADATA))
         about |= {"id": record.id, "ns": record.ns, "parent": record.parent, "metadata": metadata}
     return about
 
@@ -169,7 +172,7 @@ def cat(thread: str, key: str, at: str | None, raw: bool, as_json: bool) -> None
         found = checkpoints.entries(log, record)
         if key == "result" and key not in found and log.state.job and at is None:
             raise NotFound(
-                f"thread {thread!r} is {status.status_of(log)}, and has no result",
+                f"thread {thread!r} is {diagnosis.status_of(log)}, and has no result",
                 hint=f"`{command('show', thread)}` shows where it stands",
             )
         if key in found or raw:

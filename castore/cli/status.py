@@ -7,8 +7,8 @@ import click
 from castore import units
 from castore.cli import common, output
 from castore.cli.output import paint
-from castore.heartbeat.health import Health
 from castore.text import shorten
+from castore.views.health import Health
 
 
 @click.command()

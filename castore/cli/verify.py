@@ -8,8 +8,8 @@ from castore.cli import common, output
 from castore.cli.output import paint
 from castore.errors import Diverged
 from castore.heartbeat.app import App
-from castore.runs import attempts
-from castore.storage import records as r
+from castore.runs.lifecycle import attempts
+from castore.schema import records as r
 from castore.storage.root import Root
 from castore.text import count
 from castore.threads import listing

@@ -10,8 +10,8 @@ from typing import Any, NamedTuple, NoReturn
 
 from castore.errors import Error, Held, UsageError, Waiting
 from castore.heartbeat.app import load_handler
+from castore.schema import records as r
 from castore.storage import access
-from castore.storage import records as r
 from castore.store import Store
 from castore.system import clock
 from castore.text import printable

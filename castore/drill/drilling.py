@@ -16,9 +16,9 @@ from castore.drill import child, traces
 from castore.drill.child import THREAD, Script
 from castore.drill.traces import Divergence, Trace
 from castore.errors import Error, Unstorable, UsageError
+from castore.schema import records as r
 from castore.storage import access
-from castore.storage import records as r
-from castore.storage.manifest import Log
+from castore.storage.log.manifest import Log
 from castore.storage.root import Root
 
 

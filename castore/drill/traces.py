@@ -6,10 +6,13 @@ from fnmatch import fnmatchcase
 from typing import Any
 
 from castore.drill.child import is_boundary
-from castore.storage import records as r
-from castore.storage.manifest import Log
-from castore.storage.reading import Reader
-from castore.threads import checkpoints, diffing, graphs, inert, rendering
+from castore.graphs import lookup
+from castore.schema import records as r
+from castore.storage.content.reading import Reader
+from castore.storage.log.manifest import Log
+from castore.threads import checkpoints
+from castore.values import inert
+from castore.views import diffing, rendering
 
 # Each slot or superstep, in order: its name, and what it was given and gave.
 Trace = dict[str | int, tuple[str, dict[str, Any]]]
@@ -57,7 +60,7 @@ def trace(log: Log) -> Trace:
 
 
 def _superstep(log: Log, node: r.Node, number: int) -> str:
-    writers = graphs.write_records(log, "", node.parent) if node.parent else []
+    writers = lookup.write_records(log, "", node.parent) if node.parent else []
     names = sorted({_node_name(each) for each in writers if each.task_path}) or ["the input"]
     return f"{', '.join(names)} (superstep {number})"
 

@@ -5,11 +5,13 @@ from contextlib import suppress
 from dataclasses import dataclass
 
 from castore.errors import Error
-from castore.storage import access, layout, lines, placement, survey, twins
-from castore.storage import records as r
+from castore.schema import records as r
+from castore.storage import access, layout
 from castore.storage.layout import Place
-from castore.storage.manifest import Log, damaged
+from castore.storage.log import lines
+from castore.storage.log.manifest import Log, damaged
 from castore.storage.root import Root
+from castore.storage.tree import duplicates, placement, survey
 
 
 @dataclass(slots=True)
@@ -102,7 +104,7 @@ class Agenda:
         if (
             job
             and state.status not in r.FINISHED
-            and twins.outranked(root, folder, [*places, home])
+            and duplicates.outranked(root, folder, [*places, home])
         ):
             raise damaged(log.name, "a newer copy of its folder is in the store")
         wanted = placement.wanted(folder, state)
@@ -128,7 +130,7 @@ class Agenda:
 def _salvage_job(root: Root, impulse: str) -> r.Stage | None:
     with suppress(OSError):
         folder = root.dir.enter(layout.name_link(impulse))
-        with folder.open(layout.manifest(twins.current_generation(folder) or 0)) as file:
+        with folder.open(layout.manifest(duplicates.current_generation(folder) or 0)) as file:
             records = (line.record for line in lines.scan(file.read, 0, file.stat().st_size))
             return next((record for record in records if isinstance(record, r.Stage)), None)
     return None

@@ -11,7 +11,7 @@ from typing import Any
 from castore.errors import UsageError
 from castore.runs.handlers import FALLBACK, Handler, as_handler
 from castore.text import choices_hint
-from castore.threads.status import ThreadInfo
+from castore.views.diagnosis import ThreadInfo
 
 PLUGINS = "castore.handlers"
 

@@ -7,20 +7,21 @@ from concurrent.futures import FIRST_COMPLETED, Executor, Future, wait
 from contextlib import suppress
 
 from castore.errors import Busy, Error
-from castore.heartbeat import ledger, tidying, work
+from castore.heartbeat import ledger, tickets, tidying
 from castore.heartbeat.agenda import Agenda, Entry, unmet
 from castore.heartbeat.app import App, OnStall
 from castore.heartbeat.ledger import BeatReport
-from castore.runs import attempts, outcomes, resolutions
+from castore.runs.lifecycle import attempts, outcomes, resolutions
+from castore.schema import records as r
 from castore.storage import access
-from castore.storage import records as r
-from castore.storage.counter import counter
-from castore.storage.manifest import Log
+from castore.storage.log.manifest import Log
 from castore.storage.root import Root
+from castore.storage.tree.counter import counter
 from castore.system import clock, host
 from castore.text import storable
-from castore.threads import claims, status
+from castore.threads import claims
 from castore.units import show_duration
+from castore.views import diagnosis
 
 
 class Heartbeat:
@@ -38,8 +39,8 @@ class Heartbeat:
         self.agenda = Agenda(root)
         self.on_done: Callable[[Future[str]], object] = lambda _: None
         self.on_trouble: Callable[[Entry], object] = lambda _: None
-        self._executor = executor or work.Inline()
-        self._hooks = hooks or work.Inline()
+        self._executor = executor or tickets.Inline()
+        self._hooks = hooks or tickets.Inline()
         self._on_stall = on_stall or (app.on_stall if app else None)
         self._running: dict[str, Future[str]] = {}
         self._claims: dict[str, tuple[str, int]] = {}
@@ -165,8 +166,8 @@ class Heartbeat:
             self.agenda.problems[entry.impulse] = error
             return False
         assert self.app is not None
-        ticket = work.Ticket(entry.name, entry.id, entry.state.path, entry.state.attempt, now)
-        future = self._executor.submit(work.attempt, self.root, self.app, ticket)
+        ticket = tickets.Ticket(entry.name, entry.id, entry.state.path, entry.state.attempt, now)
+        future = self._executor.submit(tickets.attempt, self.root, self.app, ticket)
         future.add_done_callback(self.on_done)
         self._running[entry.impulse] = future
         self._claims[entry.impulse] = (entry.id, entry.state.epoch)
@@ -195,14 +196,14 @@ class Heartbeat:
             del self._running[impulse], self._claims[impulse]
             entry = self._reread(impulse)
             error = None if future.cancelled() else future.exception()
-            outcome = work.SKIPPED if error or future.cancelled() else future.result()
+            outcome = tickets.SKIPPED if error or future.cancelled() else future.result()
             if error and entry and entry.state.status == "running" and not isinstance(error, Error):
                 entry = self._act(entry, self._reap)  # its worker died under it
                 outcome = entry.state.status if entry else outcome
             elif error:
                 report.problems.append(f"thread {entry.name if entry else impulse!r}: {error}")
-            report.blocked += outcome == work.BLOCKED
-            if outcome not in (work.BLOCKED, work.SKIPPED):
+            report.blocked += outcome == tickets.BLOCKED
+            if outcome not in (tickets.BLOCKED, tickets.SKIPPED):
                 report.outcomes[outcome] = report.outcomes.get(outcome, 0) + 1
                 if entry and outcome in ("failed", "stalled", "held"):
                     self.on_trouble(entry)
@@ -234,7 +235,7 @@ class Heartbeat:
                     log.append(r.Notified(by=host.worker()))
 
         about = access.visit(
-            self.root, entry.impulse, lambda log: is_owed(log) and status.info(self.root, log)
+            self.root, entry.impulse, lambda log: is_owed(log) and diagnosis.info(self.root, log)
         )
         if about and self._on_stall:
             self._on_stall(about)

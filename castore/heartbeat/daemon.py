@@ -9,7 +9,7 @@ from contextlib import suppress
 from functools import partial
 
 from castore.errors import Error
-from castore.heartbeat import work
+from castore.heartbeat import tickets
 from castore.heartbeat.agenda import Entry
 from castore.heartbeat.app import App
 from castore.heartbeat.beating import Heartbeat
@@ -18,8 +18,8 @@ from castore.heartbeat.watching import watching
 from castore.storage import access
 from castore.storage.root import Root
 from castore.system import clock
-from castore.threads import status
 from castore.upkeep import pruning
+from castore.views import diagnosis
 
 logger = logging.getLogger("castore.daemon")
 
@@ -56,12 +56,12 @@ class Daemon:
             timer = threading.Timer(1, self.wake)
             timer.daemon = True
             timer.start()
-        elif future.result() not in (work.BLOCKED, work.SKIPPED):
+        elif future.result() not in (tickets.BLOCKED, tickets.SKIPPED):
             self.wake()
 
     def _log_trouble(self, entry: Entry) -> None:
         with suppress(Error):  # the beat reports a thread that can't be read
-            about = access.visit(self._root, entry.impulse, partial(status.info, self._root))
+            about = access.visit(self._root, entry.impulse, partial(diagnosis.info, self._root))
             if about and about.cause:
                 logger.warning("thread %r is %s: %s", about.thread, about.status, about.cause)
 

@@ -8,8 +8,8 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metri
 from prometheus_client.registry import Collector
 
 from castore.heartbeat.agenda import Agenda
-from castore.heartbeat.health import health
 from castore.storage.root import Root
+from castore.views.health import health
 
 _OUTCOMES = ("done", "failed", "stalled", "waiting", "held", "pending")
 _TOTALS = {

@@ -7,15 +7,17 @@ import msgspec
 
 from castore.errors import Error
 from castore.heartbeat.agenda import Agenda, Entry
-from castore.storage import access, layout, names, placement, removal, survey
-from castore.storage import records as r
+from castore.schema import records as r
+from castore.storage import access, layout
 from castore.storage.config import Config
 from castore.storage.layout import Place
-from castore.storage.manifest import Log, damaged
+from castore.storage.log.manifest import Log, damaged
 from castore.storage.root import Root
+from castore.storage.tree import names, placement, removal, survey
 from castore.system import clock
 from castore.text import to_json
-from castore.threads import claims, status
+from castore.threads import claims
+from castore.views import diagnosis
 
 
 def shelf_for(state: r.State, config: Config, now: float) -> r.Shelf:
@@ -95,7 +97,7 @@ def _clear_stray(root: Root, agenda: Agenda, impulse: str, places: list[Place]) 
 
 def _write_diagnosis(root: Root, log: Log) -> None:
     """A copy of what the manifest says, for people with only a shell."""
-    about = msgspec.to_builtins(status.info(root, log))
+    about = msgspec.to_builtins(diagnosis.info(root, log))
     del about["folder"]
     about["without_castore"] = (
         f"`echo REASON > {layout.RESOLUTION}` in this folder finishes the thread for good at the "

@@ -10,7 +10,7 @@ from concurrent.futures.process import BrokenProcessPool
 from contextlib import suppress
 from typing import Any, TypeVar
 
-from castore.runs import replay
+from castore.runs.replay.run import pausing
 
 T = TypeVar("T")
 
@@ -73,12 +73,12 @@ class Workers(Executor):
 
 
 def _was_signalled() -> bool:
-    return replay.pausing.is_set()
+    return pausing.is_set()
 
 
 def _prepare() -> None:
     for number in (signal.SIGTERM, signal.SIGINT):
-        signal.signal(number, lambda *_: replay.pausing.set())
+        signal.signal(number, lambda *_: pausing.set())
     # A process that a step forks must still end when it is told to.
     os.register_at_fork(after_in_child=lambda: signal.signal(signal.SIGTERM, signal.SIG_DFL))
     threading.Thread(target=_die_with_parent, daemon=True).start()

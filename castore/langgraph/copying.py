@@ -9,11 +9,11 @@ from langgraph.checkpoint.base import WRITES_IDX_MAP, BaseCheckpointSaver
 from langgraph.checkpoint.serde.base import SerializerProtocol
 
 from castore.errors import Conflict
+from castore.graphs import lookup
+from castore.graphs.importing import Incoming, Source, time_of
 from castore.langgraph import serializing
 from castore.langgraph.pauses import NULL_TASK
-from castore.storage.records import Writes
-from castore.threads import graphs
-from castore.threads.importing import Incoming, Source, time_of
+from castore.schema.records import Writes
 
 
 def threads_of(
@@ -53,10 +53,10 @@ def _fetch(
         )
     values = found.checkpoint["channel_values"]
     parent = found.parent_config["configurable"]["checkpoint_id"] if found.parent_config else None
-    node = graphs.new_node(ns, id, parent, found.metadata, values)
+    node = lookup.new_node(ns, id, parent, found.metadata, values)
     node.time = time_of(found.checkpoint.get("ts"))
-    plains = serializing.dump_frame(serde, found.checkpoint, found.metadata)
-    incoming = Incoming(node, plains | serializing.dump_channels(serde, values, list(values)), [])
+    encoded = serializing.dump_frame(serde, found.checkpoint, found.metadata)
+    incoming = Incoming(node, encoded | serializing.dump_channels(serde, values, list(values)), [])
     # A saver gives the writes in order but not their task paths, so make up paths that keep it.
     positions: Counter[str] = Counter()
     for task, channel, value in found.pending_writes or ():

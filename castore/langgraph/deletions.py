@@ -7,16 +7,16 @@ remembers the checkpoints it met. The store itself keeps no trace of what was de
 import threading
 from collections import deque
 
+from castore.graphs import lookup
 from castore.storage.cache import Cache
-from castore.storage.manifest import Log
+from castore.storage.log.manifest import Log
 from castore.storage.root import Root
-from castore.threads import graphs
 
 _THREADS = 4096
 _IDS = 32
 
 
-class Witness:
+class Sightings:
     """What this process has seen of one name."""
 
     def __init__(self) -> None:
@@ -50,18 +50,18 @@ class Witness:
         if anchor is None:
             self._dead = deque((id for id in self._dead.copy() if id != own), self._dead.maxlen)
             return True
-        late = anchor in self._dead and not (log and graphs.node(log, ns, anchor))
+        late = anchor in self._dead and not (log and lookup.node(log, ns, anchor))
         if late or (log is None and not self.restarted):
             self._dead.append(own or anchor)
             return False
         return True
 
 
-_witnesses: Cache[tuple[str, str], Witness] = Cache(_THREADS)
+_sightings: Cache[tuple[str, str], Sightings] = Cache(_THREADS)
 
 
-def witness(root: Root, name: str) -> Witness:
-    found = _witnesses.get((root.bonds, name))
+def sightings(root: Root, name: str) -> Sightings:
+    found = _sightings.get((root.bonds, name))
     if found is None:
-        _witnesses.put((root.bonds, name), found := Witness())
+        _sightings.put((root.bonds, name), found := Sightings())
     return found

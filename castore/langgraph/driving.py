@@ -13,19 +13,19 @@ from langgraph.pregel import Pregel
 from langgraph.types import Command
 
 from castore.errors import UsageError
+from castore.graphs import lookup
 from castore.langgraph import pauses, serializing
 from castore.langgraph.pauses import Graph
 from castore.langgraph.saver import CastoreSaver
-from castore.runs import gates, scopes
 from castore.runs.handlers import Arguments, Handler
 from castore.runs.policy import Retry
-from castore.runs.scopes import Scope
+from castore.runs.replay import gates, scopes
+from castore.runs.replay.scopes import Scope
+from castore.schema import records as r
 from castore.storage import access
-from castore.storage import records as r
 from castore.storage.root import Root
 from castore.store import Store
-from castore.threads import graphs
-from castore.threads.encoding import Foreign
+from castore.values.encoding import Foreign
 
 _ENDED_AT = "graph_checkpoint"
 
@@ -185,7 +185,7 @@ class _Turn:
 
     def ended_at(self) -> dict[str, str | None]:
         self._run.used.update(self._run.recorded)
-        head = self._read(lambda log: graphs.node(log, "", None))
+        head = self._read(lambda log: lookup.node(log, "", None))
         return {_ENDED_AT: head.id if head else None}
 
     def inputs(self, first: Any) -> Iterator[Any]:

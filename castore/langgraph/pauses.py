@@ -9,12 +9,12 @@ from langgraph.pregel import Pregel
 from langgraph.types import StateSnapshot
 
 from castore.errors import Diverged
+from castore.graphs import lookup
 from castore.langgraph import serializing
-from castore.storage.manifest import Log
-from castore.storage.reading import Reader
-from castore.storage.records import Forked, Node, Writes
+from castore.schema.records import Forked, Node, Writes
+from castore.storage.content.reading import Reader
+from castore.storage.log.manifest import Log
 from castore.storage.root import Root
-from castore.threads import graphs
 
 Graph = Pregel[Any, Any, Any, Any]
 
@@ -52,20 +52,20 @@ def open_interrupts(root: Root, log: Log, serde: SerializerProtocol) -> dict[str
     """
     reader = Reader(log, root.values)
 
-    def raised(write: graphs.Write) -> Iterator[Any]:
-        if write.slot == graphs.QUESTION_SLOT:
+    def raised(write: lookup.Write) -> Iterator[Any]:
+        if write.slot == lookup.QUESTION_SLOT:
             found = serializing.load(serde, reader, reader.locate(write.record, write.key))
             yield from found if isinstance(found, list | tuple) else [found]
 
-    shown = {each.id: each.value for write in graphs.head_signals(log) for each in raised(write)}
+    shown = {each.id: each.value for write in lookup.head_signals(log) for each in raised(write)}
     recent = takewhile(lambda record: record.at > log.state.head, log.backwards()) if shown else ()
     tasks: dict[tuple[str, str, str], list[Writes]] = {}
     for record in reversed(list(recent)):
         if isinstance(record, Writes):
             tasks.setdefault((record.ns, record.id, record.task), []).append(record)
     for records in tasks.values():
-        ever = {each.id for r in records for write in graphs.writes_in(r) for each in raised(write)}
-        still = {each.id for write in graphs.signals(records) for each in raised(write)}
+        ever = {each.id for r in records for write in lookup.writes_in(r) for each in raised(write)}
+        still = {each.id for write in lookup.signals(records) for each in raised(write)}
         shown = {id: value for id, value in shown.items() if id not in ever - still}
     return shown
 
@@ -104,8 +104,8 @@ def _at_breakpoint(top: Graph, graph: Graph, state: StateSnapshot) -> bool:
 
 def missing_node(log: Log, graph: Graph) -> str | None:
     """A node that is next and that the graph lacks. LangGraph would end there in silence."""
-    head = graphs.node(log, "", None)
-    for channel in graphs.channels(head) if head else ():
+    head = lookup.node(log, "", None)
+    for channel in lookup.channels(head) if head else ():
         if channel.startswith(_TRIGGER) and channel not in graph.channels:
             return channel.removeprefix(_TRIGGER)
     return None

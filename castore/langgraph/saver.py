@@ -21,17 +21,18 @@ from langgraph.checkpoint.base import (
 from langgraph.checkpoint.serde.base import SerializerProtocol
 
 from castore.errors import Damaged, UsageError
+from castore.graphs import importing, lookup
 from castore.langgraph import copying, serializing
-from castore.langgraph.deletions import witness
+from castore.langgraph.deletions import sightings
 from castore.langgraph.writing import Writer
+from castore.schema.records import Node
 from castore.storage import access
 from castore.storage.config import positive
-from castore.storage.manifest import Log
-from castore.storage.reading import Reader
-from castore.storage.records import Node
+from castore.storage.content.reading import Reader
+from castore.storage.log.manifest import Log
 from castore.store import Store
 from castore.thread import PathLike
-from castore.threads import forks, graphs, importing, listing, retention
+from castore.threads import forks, listing, retention
 
 T = TypeVar("T")
 
@@ -92,14 +93,14 @@ class CastoreSaver(BaseCheckpointSaver[Any]):
 
     def get_tuple(self, config: RunnableConfig) -> CheckpointTuple | None:
         thread_id, ns, id = serializing.address(config)
-        seen = witness(self._root, str(thread_id))
+        seen = sightings(self._root, str(thread_id))
 
         def read(log: Log | None) -> CheckpointTuple | None:
             seen.look(log)
             seen.restarted |= not ns and id is None
             if log and log.state.shape == "plain":
-                graphs.require_graph(log)
-            node = graphs.node(log, ns, id) if log else None
+                lookup.require_graph(log)
+            node = lookup.node(log, ns, id) if log else None
             if not log or not node:
                 return None
             seen.saw(log, node.id)
@@ -137,7 +138,7 @@ class CastoreSaver(BaseCheckpointSaver[Any]):
     def _listed(
         self, reader: Reader, thread_id: Any, ns: str, id: str, wanted: dict[str, Any] | None
     ) -> CheckpointTuple | None:
-        node = graphs.node(reader.log, ns, id)
+        node = lookup.node(reader.log, ns, id)
         if node and wanted:
             metadata = self._metadata(reader, node)
             if any(metadata.get(key) != value for key, value in wanted.items()):
@@ -145,7 +146,7 @@ class CastoreSaver(BaseCheckpointSaver[Any]):
         return serializing.load_tuple(self.serde, reader, node, thread_id) if node else None
 
     def _metadata(self, reader: Reader, node: Node) -> Any:
-        return serializing.load(self.serde, reader, reader.locate(node, graphs.METADATA))
+        return serializing.load(self.serde, reader, reader.locate(node, lookup.METADATA))
 
     def put(
         self,
@@ -172,9 +173,9 @@ class CastoreSaver(BaseCheckpointSaver[Any]):
         thread_id, ns, id = serializing.address(config)
 
         def read(reader: Reader) -> dict[str, DeltaChannelHistory]:
-            node, found = graphs.node(reader.log, ns, id), {}
+            node, found = lookup.node(reader.log, ns, id), {}
             for channel, (seed, writes) in (
-                graphs.history(reader, node, channels).items() if node else ()
+                lookup.history(reader, node, channels).items() if node else ()
             ):
                 found[channel] = DeltaChannelHistory(
                     writes=serializing.load_writes(self.serde, reader, writes)
@@ -192,7 +193,7 @@ class CastoreSaver(BaseCheckpointSaver[Any]):
         return 1 if current is None else current + 1
 
     def delete_thread(self, thread_id: str) -> None:
-        seen = witness(self._root, str(thread_id))
+        seen = sightings(self._root, str(thread_id))
 
         def note_head(reader: Reader) -> None:
             head = reader.log.record_at(reader.log.state.head) if reader.log.state.head else None
@@ -319,7 +320,7 @@ def _ids(
     log: Log, settings: Mapping[str, Any], before: RunnableConfig | None
 ) -> list[tuple[str, str]]:
     """Newest first within each namespace, by the order of writing and not by any clock."""
-    known = graphs.index(log)
+    known = lookup.index(log)
     with known.mutex:
         spaces = {ns: list(nodes) for ns, nodes in known.nodes.items()}
     limit, found = get_checkpoint_id(before) if before else None, []

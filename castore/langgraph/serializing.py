@@ -8,13 +8,13 @@ from langgraph.checkpoint.base import WRITES_IDX_MAP, Checkpoint, CheckpointTupl
 from langgraph.checkpoint.serde.base import SerializerProtocol
 
 from castore.errors import Unstorable, UsageError
-from castore.storage.packing import Plain
-from castore.storage.reading import Reader, Stored
-from castore.storage.records import Node
-from castore.threads import graphs
+from castore.graphs import lookup
+from castore.schema.records import Node
+from castore.storage.content.packing import Encoded
+from castore.storage.content.reading import Reader, Stored
 
 
-def dump(serde: SerializerProtocol, value: Any, what: str) -> Plain:
+def dump(serde: SerializerProtocol, value: Any, what: str) -> Encoded:
     try:
         kind, data = serde.dumps_typed(value)
     except Exception as error:
@@ -22,7 +22,7 @@ def dump(serde: SerializerProtocol, value: Any, what: str) -> Plain:
             f"can't store {what}: {error}",
             hint="keep clients and handles in the runtime context, or pass a serde= that knows it",
         ) from error
-    return Plain(f"serde:{kind}", bytes(data))
+    return Encoded(f"serde:{kind}", bytes(data))
 
 
 def load(serde: SerializerProtocol, reader: Reader, stored: Stored) -> Any:
@@ -31,21 +31,21 @@ def load(serde: SerializerProtocol, reader: Reader, stored: Stored) -> Any:
 
 def dump_frame(
     serde: SerializerProtocol, checkpoint: Checkpoint, metadata: Mapping[str, Any]
-) -> dict[str, Plain]:
+) -> dict[str, Encoded]:
     frame = {key: value for key, value in checkpoint.items() if key not in ("id", "channel_values")}
     return {
-        graphs.FRAME: dump(serde, frame, "the checkpoint"),
-        graphs.METADATA: dump(serde, metadata, "the checkpoint's metadata"),
+        lookup.FRAME: dump(serde, frame, "the checkpoint"),
+        lookup.METADATA: dump(serde, metadata, "the checkpoint's metadata"),
     }
 
 
 def dump_channels(
     serde: SerializerProtocol, values: Mapping[str, Any], channels: Sequence[str]
-) -> dict[str, Plain]:
-    return {graphs.key_of(c): dump(serde, values[c], f"channel {c!r}") for c in channels}
+) -> dict[str, Encoded]:
+    return {lookup.key_of(c): dump(serde, values[c], f"channel {c!r}") for c in channels}
 
 
-def dump_writes(serde: SerializerProtocol, writes: Sequence[tuple[str, Any]]) -> dict[str, Plain]:
+def dump_writes(serde: SerializerProtocol, writes: Sequence[tuple[str, Any]]) -> dict[str, Encoded]:
     return {
         f"{WRITES_IDX_MAP.get(channel, index)}:{channel}": dump(
             serde, value, f"a write to channel {channel!r}"
@@ -73,7 +73,7 @@ def config_of(thread_id: Any, ns: str, id: str) -> RunnableConfig:
 
 
 def load_writes(
-    serde: SerializerProtocol, reader: Reader, writes: Sequence[graphs.Write]
+    serde: SerializerProtocol, reader: Reader, writes: Sequence[lookup.Write]
 ) -> list[tuple[str, str, Any]]:
     return [
         (w.task, w.channel, load(serde, reader, reader.locate(w.record, w.key))) for w in writes
@@ -88,11 +88,11 @@ def load_tuple(
     def value(key: str) -> Any:
         return load(serde, reader, reader.locate(node, key))
 
-    values = {channel: value(key) for channel, key in graphs.channels(node).items()}
+    values = {channel: value(key) for channel, key in lookup.channels(node).items()}
     return CheckpointTuple(
         config=config_of(thread_id, node.ns, node.id),
-        checkpoint={**value(graphs.FRAME), "id": node.id, "channel_values": values},  # type: ignore[typeddict-item]
-        metadata=value(graphs.METADATA),
+        checkpoint={**value(lookup.FRAME), "id": node.id, "channel_values": values},  # type: ignore[typeddict-item]
+        metadata=value(lookup.METADATA),
         parent_config=config_of(thread_id, node.ns, node.parent) if node.parent else None,
-        pending_writes=load_writes(serde, reader, graphs.pending(reader.log, node.ns, node.id)),
+        pending_writes=load_writes(serde, reader, lookup.pending(reader.log, node.ns, node.id)),
     )

@@ -15,15 +15,16 @@ from langgraph.checkpoint.base import (
 from langgraph.checkpoint.serde.base import SerializerProtocol
 
 from castore.errors import UsageError
+from castore.graphs import lookup
 from castore.langgraph import serializing
-from castore.langgraph.deletions import witness
+from castore.langgraph.deletions import sightings
+from castore.schema.records import Node, Writes
 from castore.storage import access
-from castore.storage.manifest import Log
-from castore.storage.packing import RAW_BYTES, Plain
-from castore.storage.reading import Reader
-from castore.storage.records import Node, Writes
+from castore.storage.content.packing import RAW_BYTES, Encoded
+from castore.storage.content.reading import Reader
+from castore.storage.log.manifest import Log
 from castore.storage.root import Root
-from castore.threads import graphs, retention
+from castore.threads import retention
 
 logger = logging.getLogger("castore.langgraph")
 
@@ -45,24 +46,28 @@ class Writer(NamedTuple):
         serde, id = self.serde, checkpoint["id"]
         values, versions = dict(checkpoint["channel_values"]), dict(checkpoint["channel_versions"])
         merged = get_checkpoint_metadata(config, metadata)
-        plains = serializing.dump_frame(serde, checkpoint, merged)
-        plains |= serializing.dump_channels(serde, values, [c for c in values if c in new_versions])
+        encoded = serializing.dump_frame(serde, checkpoint, merged)
+        encoded |= serializing.dump_channels(
+            serde, values, [c for c in values if c in new_versions]
+        )
         unchanged = {c: version for c, version in versions.items() if c not in new_versions}
 
         def write(log: Log) -> None:
-            parent = graphs.node(log, ns, parent_id) if parent_id else None
+            parent = lookup.node(log, ns, parent_id) if parent_id else None
             inherited = self._inherited(log, parent, unchanged) if parent else {}
             rest = [c for c in values if c not in new_versions and c not in inherited]
-            everything = plains | serializing.dump_channels(serde, values, rest) if rest else plains
-            record = graphs.new_node(ns, id, parent_id, merged, {*values, *inherited})
-            graphs.put_node(self.root, log, record, everything, parent, inherited.values())
+            everything = (
+                encoded | serializing.dump_channels(serde, values, rest) if rest else encoded
+            )
+            record = lookup.new_node(ns, id, parent_id, merged, {*values, *inherited})
+            lookup.put_node(self.root, log, record, everything, parent, inherited.values())
             if self.keep_last and not ns:
                 retention.keep_up(self.root, log.name, log.state, self.keep_last)
 
         def finish() -> RunnableConfig:
-            under = graphs.new_node(ns, id, None, merged, ()).under if ns else None
+            under = lookup.new_node(ns, id, None, merged, ()).under if ns else None
             self._write(
-                str(thread_id), ns if parent_id else "", parent_id or under, id, plains, write
+                str(thread_id), ns if parent_id else "", parent_id or under, id, encoded, write
             )
             return serializing.config_of(thread_id, ns, id)
 
@@ -70,11 +75,11 @@ class Writer(NamedTuple):
 
     def _inherited(self, log: Log, parent: Node, versions: Mapping[str, Any]) -> dict[str, str]:
         """The parent's channels that are at the same version here, and their keys."""
-        held = {c: key for c in versions if (key := graphs.key_of(c)) in parent.values}
+        held = {c: key for c in versions if (key := lookup.key_of(c)) in parent.values}
         if not held:
             return {}
         reader = Reader(log, self.root.values)
-        frame = serializing.load(self.serde, reader, reader.locate(parent, graphs.FRAME))
+        frame = serializing.load(self.serde, reader, reader.locate(parent, lookup.FRAME))
         return {
             c: key for c, key in held.items() if frame["channel_versions"].get(c) == versions[c]
         }
@@ -85,10 +90,10 @@ class Writer(NamedTuple):
         ns: str,
         anchor: str | None,
         own: str | None,
-        plains: Mapping[str, Plain],
+        encoded: Mapping[str, Encoded],
         write: Callable[[Log], None],
     ) -> None:
-        seen = witness(self.root, name)
+        seen = sightings(self.root, name)
 
         def admitted(log: Log | None) -> None:
             if not seen.admits(log, ns, anchor, own):
@@ -101,7 +106,7 @@ class Writer(NamedTuple):
         # A checkpoint and its neighbouring writes hold the same bytes, and the later can refer to
         # the earlier only if it waits for it. Small ones gain more by being planned side by side.
         # A new thread's first writes also take turns, or each would try to make it.
-        large = any(len(part) > RAW_BYTES for each in plains.values() for part in each.segments())
+        large = any(len(part) > RAW_BYTES for each in encoded.values() for part in each.segments())
         with seen.turn if large or not seen.exists else nullcontext():
             access.using(self.root, name, admitted)
 
@@ -111,9 +116,11 @@ class Writer(NamedTuple):
         thread_id, ns, id = serializing.address(config)
         if id is None:
             raise UsageError("the config names no checkpoint", hint="pass the one put() returned")
-        plains = serializing.dump_writes(self.serde, writes)
+        encoded = serializing.dump_writes(self.serde, writes)
 
         def write(log: Log) -> None:
-            graphs.put_writes(self.root, log, Writes(id, task, ns, task_path), plains)
+            lookup.put_writes(self.root, log, Writes(id, task, ns, task_path), encoded)
 
-        return lambda: self._write(str(thread_id), ns, id, None, plains, write) if plains else None
+        return lambda: (
+            self._write(str(thread_id), ns, id, None, encoded, write) if encoded else None
+        )

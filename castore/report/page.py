@@ -5,14 +5,15 @@ from importlib.resources import files
 
 from castore import units
 from castore.errors import Damaged
-from castore.heartbeat.health import Health, Stuck, health
 from castore.report import timeline
 from castore.report.markup import Child, Markup, badge, table, tag
 from castore.storage import access
 from castore.storage.root import Root
 from castore.system import clock
-from castore.threads import forks, listing, status
-from castore.threads.status import ThreadInfo
+from castore.threads import forks, listing
+from castore.views import diagnosis
+from castore.views.diagnosis import ThreadInfo
+from castore.views.health import Health, Stuck, health
 
 _LISTED_MAX = 500
 _TIMELINES_MAX = 10
@@ -30,7 +31,7 @@ def render(root: Root, names: Sequence[str] = ()) -> str:
         root,
         None,
         None,
-        lambda log: (status.info(root, log), timeline.anchor(log)),
+        lambda log: (diagnosis.info(root, log), timeline.anchor(log)),
         lambda *_: None,
     )
     stuck = {each.thread for each in now.stuck}

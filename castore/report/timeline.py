@@ -6,15 +6,16 @@ from itertools import islice, pairwise
 
 from castore import units
 from castore.report.markup import Child, Markup, badge, table, tag
-from castore.runs import timing
-from castore.storage import records as r
-from castore.storage.manifest import Log
-from castore.storage.reading import Reader
+from castore.schema import records as r
+from castore.storage.content.reading import Reader
+from castore.storage.log.manifest import Log
 from castore.storage.root import Root
 from castore.system import clock
-from castore.threads import checkpoints, inert, rendering, status
-from castore.threads.diffing import Change
-from castore.threads.events import Event, events
+from castore.threads import checkpoints
+from castore.values import inert
+from castore.views import diagnosis, rendering, timing
+from castore.views.diffing import Change
+from castore.views.events import Event, events
 
 _EVENTS_MAX = 200
 _CHANGES_MAX = 12
@@ -27,7 +28,7 @@ def anchor(log: Log) -> str:
 
 
 def section(root: Root, log: Log, forks: Sequence[r.Header]) -> Markup:
-    about, reader = status.info(root, log), Reader(log, root.values)
+    about, reader = diagnosis.info(root, log), Reader(log, root.values)
     recent = list(islice(events(log, log.backwards()), _EVENTS_MAX + 1))
     rows = [
         row

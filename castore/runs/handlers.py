@@ -6,13 +6,14 @@ from collections.abc import Callable
 from typing import Any, Generic, NamedTuple, ParamSpec, TypeVar, overload
 
 from castore.errors import UsageError
-from castore.runs import policy, steps
+from castore.runs import policy
 from castore.runs.policy import Retry
-from castore.runs.scopes import Scope
-from castore.storage.packing import Plain
+from castore.runs.replay import steps
+from castore.runs.replay.scopes import Scope
+from castore.storage.content.packing import Encoded
 from castore.storage.root import Root
 from castore.text import is_utf8
-from castore.threads import encoding, registry
+from castore.values import encoding, registry
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -32,7 +33,7 @@ class Arguments(NamedTuple):
         params = [f"#{i}" if name in kwargs else name for i, name in enumerate(params)]
         return cls(dict(zip(params, args, strict=True)) | kwargs, params)
 
-    def encode(self) -> dict[str, Plain]:
+    def encode(self) -> dict[str, Encoded]:
         return {key: encoding.encode(v, f"the argument {key}") for key, v in self.values.items()}
 
     @property

@@ -4,9 +4,9 @@ from dataclasses import dataclass
 
 from castore import units
 from castore.errors import Diverged, Fatal, Unstorable, UsageError
+from castore.schema.records import Policy
 from castore.storage import config
-from castore.storage.records import Policy
-from castore.threads.registry import class_name
+from castore.values.registry import class_name
 
 Errors = type[Exception] | tuple[type[Exception], ...]
 

@@ -6,12 +6,13 @@ from contextlib import ExitStack, contextmanager, suppress
 from typing import TypeVar
 
 from castore.errors import Error, NotFound, StorageError
-from castore.storage import layout, names, placement, removal, survey
-from castore.storage.counter import counter
+from castore.schema.records import Header, Origin, Record, State
+from castore.storage import layout
 from castore.storage.layout import Place
-from castore.storage.manifest import Draft, Log, Moved
-from castore.storage.records import Header, Origin, Record, State
+from castore.storage.log.manifest import Draft, Log, Moved
 from castore.storage.root import Root
+from castore.storage.tree import names, placement, removal, survey
+from castore.storage.tree.counter import counter
 from castore.system import fs, host
 from castore.text import choices_hint, is_utf8, nearest, storable
 

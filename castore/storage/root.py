@@ -9,10 +9,10 @@ from contextlib import contextmanager, suppress
 from typing import Any
 
 from castore.errors import DiskFull, Error, NotAStore, ReadOnly, StorageError
+from castore.schema.records import Record
 from castore.storage import config, layout
 from castore.storage.cache import Cache
-from castore.storage.manifest import Log
-from castore.storage.records import Record
+from castore.storage.log.manifest import Log
 from castore.system import fs, host, mounts
 
 _OPEN_THREADS = 64

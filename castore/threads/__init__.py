@@ -1,1 +1,1 @@
-"""What records mean: values, checkpoints, status, claims, forks and retention."""
+"""Checkpoints, claims, pins, forks, retention and listing."""

@@ -4,13 +4,14 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 from castore.errors import NotFound, UsageError
-from castore.storage import records as r
-from castore.storage.manifest import Log
-from castore.storage.reading import Reader
-from castore.storage.records import Record
+from castore.graphs import lookup
+from castore.schema import records as r
+from castore.schema.records import Record
+from castore.storage.content.reading import Reader
+from castore.storage.log.manifest import Log
 from castore.text import choices_hint, command
-from castore.threads import graphs, inert
-from castore.threads.diffing import Change, changes
+from castore.values import inert
+from castore.views.diffing import Change, changes
 
 At = int | str | None
 Entries = dict[str, tuple[Record, str]]  # a key of the state: the record that has it, and its key
@@ -26,7 +27,7 @@ def newest_first(log: Log) -> Iterator[Record]:
 
 def head(log: Log) -> Record | None:
     if log.state.shape == "graph":
-        return graphs.node(log, "", None)
+        return lookup.node(log, "", None)
     if log.state.shape == "plain":
         return log.record_at(log.state.head) if log.state.head else None
     return next(newest_first(log), None)
@@ -43,7 +44,7 @@ def find(log: Log, at: At) -> Record:
         hint = choices_hint(str(at), log.state.pins, listing)
         raise NotFound(f"thread {log.name!r} has no {what}", hint=hint)
     if isinstance(found, r.Node):
-        return graphs.node(log, found.ns, found.id) or found
+        return lookup.node(log, found.ns, found.id) or found
     return found
 
 
@@ -69,7 +70,7 @@ def is_number(text: str) -> bool:
 
 def _by_id(log: Log, id: str) -> Record | None:
     """By a graph checkpoint's id, or by a start of it that only one has."""
-    nodes = graphs.index(log).nodes.values() if log.state.shape == "graph" else ()
+    nodes = lookup.index(log).nodes.values() if log.state.shape == "graph" else ()
     known = [(each, at) for ids in list(nodes) for each, at in list(ids.items())]
     found = [at for each, at in known if each == id]
     found = found or [at for each, at in known if each.startswith(id)]
@@ -78,14 +79,14 @@ def _by_id(log: Log, id: str) -> Record | None:
 
 def previous(log: Log, record: Record) -> Record | None:
     if isinstance(record, r.Node):
-        return graphs.node(log, record.ns, record.parent) if record.parent else None
+        return lookup.node(log, record.ns, record.parent) if record.parent else None
     return next((each for each in newest_first(log) if each.at < record.at), None)
 
 
 def own_entries(record: Record) -> Entries:
     """What one record adds to the state."""
     if isinstance(record, r.Node):
-        return {channel: (record, key) for channel, key in graphs.channels(record).items()}
+        return {channel: (record, key) for channel, key in lookup.channels(record).items()}
     if isinstance(record, r.Step | r.Answer):
         return {record.slot: (record, "result")} if "result" in record.values else {}
     return {} if isinstance(record, r.Ask) else {key: (record, key) for key in record.values}
@@ -138,7 +139,7 @@ def view(reader: Reader, record: Record, keys: Iterable[str] | None = None) -> d
 
 def _rebuilt(reader: Reader, node: r.Node, channel: str) -> dict[str, Any]:
     """Only the application has the reducer, so show what it would be given: a seed, then writes."""
-    seed, writes = graphs.history(reader, node, [channel])[channel]
+    seed, writes = lookup.history(reader, node, [channel])[channel]
     parts = [*([seed] if seed else []), *(reader.locate(w.record, w.key) for w in writes)]
     return {"$": "delta", "v": [inert.view(reader, part) for part in parts]}
 

@@ -6,7 +6,7 @@ from typing import Self
 from castore import units
 from castore.errors import Busy, Conflict
 from castore.storage import access, layout
-from castore.storage.manifest import Log
+from castore.storage.log.manifest import Log
 from castore.storage.root import Root
 from castore.system import clock, fs
 from castore.text import command, quoted

@@ -8,8 +8,8 @@ from contextlib import contextmanager, suppress
 from functools import partial
 
 from castore.errors import Conflict, StorageError, UsageError
-from castore.storage.packing import STREAM_MIN_BYTES, Plain
-from castore.storage.reading import Reader, Stored
+from castore.storage.content.packing import STREAM_MIN_BYTES, Encoded
+from castore.storage.content.reading import Reader, Stored
 from castore.system import host
 
 Progress = Callable[[int], object]
@@ -38,7 +38,7 @@ def _touching(path: str, verb: str) -> Iterator[None]:
         ) from error
 
 
-class Tree(Mapping[str, Plain]):
+class Tree(Mapping[str, Encoded]):
     """Files by their relative path. Each is read only when its turn comes."""
 
     def __init__(self, paths: Sequence[str | os.PathLike[str]], skip: str) -> None:
@@ -85,17 +85,17 @@ class Tree(Mapping[str, Plain]):
     def __iter__(self) -> Iterator[str]:
         return iter(self._found)
 
-    def __getitem__(self, key: str) -> Plain:
+    def __getitem__(self, key: str) -> Encoded:
         path, found = self._found[key]
         if stat.S_ISDIR(found.st_mode):
-            return Plain("folder", b"")
+            return Encoded("folder", b"")
         if stat.S_ISLNK(found.st_mode):
             with _touching(path, "read"):
-                return Plain("symlink", os.readlink(os.fsencode(path)))
+                return Encoded("symlink", os.readlink(os.fsencode(path)))
         kind = "executable" if found.st_mode & stat.S_IXUSR else "file"
         if found.st_size < STREAM_MIN_BYTES:
-            return Plain(kind, b"".join(self._read(path)))
-        return Plain(kind, partial(self._read, path))
+            return Encoded(kind, b"".join(self._read(path)))
+        return Encoded(kind, partial(self._read, path))
 
     def _read(self, path: str) -> Iterator[bytes]:
         with _touching(path, "read"), open(path, "rb", buffering=0) as file:

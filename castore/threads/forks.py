@@ -8,31 +8,32 @@ import msgspec
 from msgspec.structs import replace
 
 from castore.errors import Conflict, NotFound, Unstorable, UsageError
+from castore.graphs import lookup
+from castore.schema import records as r
+from castore.schema.records import Record
 from castore.storage import access
-from castore.storage import records as r
-from castore.storage.copying import Copier
-from castore.storage.manifest import Draft, Log
-from castore.storage.packing import Plain
-from castore.storage.reading import Reader
-from castore.storage.records import Record
+from castore.storage.content.packing import Encoded
+from castore.storage.content.reading import Reader
+from castore.storage.log.copying import Copier
+from castore.storage.log.manifest import Draft, Log
 from castore.storage.root import Root
 from castore.system import clock, host
 from castore.text import choices_hint, command, storable
-from castore.threads import checkpoints, graphs, listing, retention, saving
+from castore.threads import checkpoints, listing, retention, saving
 
-Copies = Iterator[tuple[Record, Mapping[str, Plain]]]
+Copies = Iterator[tuple[Record, Mapping[str, Encoded]]]
 
 
 def fork(
     root: Root, log: Log, name: str, at: checkpoints.At, edits: Mapping[str, Any], label: str
 ) -> None:
-    plains = saving.encode_state(edits, "set of edits")
-    _check_policy(root, plains, label)
+    encoded = saving.encode_state(edits, "set of edits")
+    _check_policy(root, encoded, label)
     start = checkpoints.find(log, at)
     if log.state.shape == "graph":
-        copies = _graph(log, start, plains)
+        copies = _graph(log, start, encoded)
     else:
-        copies = _run(log, start, plains) if log.state.shape == "run" else _plain(start, plains)
+        copies = _run(log, start, encoded) if log.state.shape == "run" else _plain(start, encoded)
 
     def fill(draft: Draft) -> None:
         copier = Copier(root, log, draft)
@@ -46,7 +47,7 @@ def fork(
         draft.append(r.Forked(by=host.operator(), why=storable(why), status=status))
 
     origin = r.Origin(
-        storable(log.name), log.header.id, start.op, host.operator(), storable(label), [*plains]
+        storable(log.name), log.header.id, start.op, host.operator(), storable(label), [*encoded]
     )
     _create(root, log, name, fill, origin)
 
@@ -60,7 +61,7 @@ def copy_graph(root: Root, log: Log, name: str) -> None:
             if isinstance(record, r.Node | r.Writes):
                 copier.copy(replace(record, status=None, path=""))
         why = storable(f"copied from {log.name!r}")
-        draft.append(r.Forked(by=host.operator(), why=why, status=graphs.head_status(draft)))
+        draft.append(r.Forked(by=host.operator(), why=why, status=lookup.head_status(draft)))
 
     if log.state.shape == "graph":
         origin = r.Origin(storable(log.name), log.header.id, log.state.op, host.operator())
@@ -79,7 +80,7 @@ def _create(
         )
 
 
-def _check_policy(root: Root, edits: Mapping[str, Plain], label: str) -> None:
+def _check_policy(root: Root, edits: Mapping[str, Encoded], label: str) -> None:
     root.reload()
     if root.config.require_label and not label.strip():
         raise UsageError(
@@ -94,18 +95,18 @@ def _check_policy(root: Root, edits: Mapping[str, Plain], label: str) -> None:
             )
 
 
-def _plain(start: Record, edits: Mapping[str, Plain]) -> Copies:
+def _plain(start: Record, edits: Mapping[str, Encoded]) -> Copies:
     if not isinstance(start, r.Save):
         raise UsageError(f"checkpoint {start.op} is no save", hint="fork from an earlier one")
     ages = {k: (clock.now(), age[1]) if k in edits else age for k, age in start.ages.items()}
     yield replace(start, pin=None, ages=ages), edits
 
 
-def _run(log: Log, start: Record, edits: Mapping[str, Plain]) -> Copies:
+def _run(log: Log, start: Record, edits: Mapping[str, Encoded]) -> Copies:
     """The run up to that checkpoint. An edit replaces an argument, a result or an answer."""
     state = checkpoints.entries(log, start)
     editable = {key: at for key, at in state.items() if isinstance(at[0], r.Stage | r.Call)}
-    changed: dict[int, dict[str, Plain]] = {}
+    changed: dict[int, dict[str, Encoded]] = {}
     for key, (record, inner) in checkpoints.select(log, editable, edits).items():
         changed.setdefault(record.at, {})[inner] = edits[key]
     for record in log.records():
@@ -113,14 +114,14 @@ def _run(log: Log, start: Record, edits: Mapping[str, Plain]) -> Copies:
             yield record, changed.get(record.at, {})
 
 
-def _graph(log: Log, start: Record, edits: Mapping[str, Plain]) -> Copies:
+def _graph(log: Log, start: Record, edits: Mapping[str, Encoded]) -> Copies:
     """The checkpoint without its pending writes, so that the next nodes run afresh."""
     if not isinstance(start, r.Node) or start.ns:
         raise UsageError(
             f"checkpoint {start.op} of thread {log.name!r} is not one of the top-level graph",
             hint=f"`{command('log', log.name)}` shows those that are",
         )
-    changed = {graphs.key_of(c): _channel_value(log, start, c, edits[c]) for c in edits}
+    changed = {lookup.key_of(c): _channel_value(log, start, c, edits[c]) for c in edits}
     kept = [start]
     for ns, nodes in retention.visible_nodes(log).items():  # subgraphs with a memory of their own
         kept += [node for node in nodes if ns and not node.under and node.op < start.op][-1:]
@@ -133,22 +134,22 @@ def _graph(log: Log, start: Record, edits: Mapping[str, Plain]) -> Copies:
             yield record, {}
 
 
-def _channel_value(log: Log, node: r.Node, channel: str, edit: Plain) -> Plain:
+def _channel_value(log: Log, node: r.Node, channel: str, edit: Encoded) -> Encoded:
     """An edit as the graph's serializer would have written it."""
-    known = [*graphs.channels(node), *node.rebuilt]
+    known = [*lookup.channels(node), *node.rebuilt]
     if channel not in known:
         raise NotFound(
             f"that checkpoint of thread {log.name!r} has no channel {channel!r}",
             hint=choices_hint(channel, known),
         )
     data = b"".join(edit.segments())
-    stock = Reader(log).locate(node, graphs.FRAME).value.type == "serde:msgpack"
+    stock = Reader(log).locate(node, lookup.FRAME).value.type == "serde:msgpack"
     if not stock or edit.type != "json" or b'{"$":' in data:
         raise Unstorable(
             f"can't edit {channel!r}: that takes plain JSON data and the default serializer",
             hint="fork with no edits, then call graph.update_state on the fork",
         )
-    return Plain("serde:msgpack", msgspec.msgpack.encode(msgspec.json.decode(data)))
+    return Encoded("serde:msgpack", msgspec.msgpack.encode(msgspec.json.decode(data)))
 
 
 def family(root: Root) -> dict[str, list[r.Header]]:

@@ -5,12 +5,13 @@ from fnmatch import fnmatchcase
 from typing import TypeVar
 
 from castore.errors import Damaged, UsageError
-from castore.storage import access, survey
-from castore.storage import records as r
-from castore.storage.manifest import Log
+from castore.schema import records as r
+from castore.storage import access
+from castore.storage.log.manifest import Log
 from castore.storage.root import Root
+from castore.storage.tree import survey
 from castore.text import choices_hint
-from castore.threads import status
+from castore.views import diagnosis
 
 T = TypeVar("T")
 
@@ -37,7 +38,7 @@ def select(
 
     def look(log: Log) -> list[T]:
         fits = match is None or fnmatchcase(log.name, match)
-        return [describe(log)] if fits and status.status_of(log) in wanted else []
+        return [describe(log)] if fits and diagnosis.status_of(log) in wanted else []
 
     with root.explained():
         if wanted & _AT_REST:

@@ -7,14 +7,15 @@ from typing import NamedTuple
 from msgspec.structs import replace
 
 from castore.errors import Error
-from castore.storage import access, generations, layout
-from castore.storage import records as r
-from castore.storage.copying import Copier
-from castore.storage.manifest import Draft, Log
-from castore.storage.records import Node, Record, State
+from castore.graphs import lookup
+from castore.schema import records as r
+from castore.schema.records import Node, Record, State
+from castore.storage import access, layout
+from castore.storage.log import generations
+from castore.storage.log.copying import Copier
+from castore.storage.log.manifest import Draft, Log
 from castore.storage.root import Root
 from castore.system import host
-from castore.threads import graphs
 
 _GROWTH_MIN_BYTES = 16 * 1024
 
@@ -97,7 +98,7 @@ def visible_nodes(log: Log) -> dict[str, list[Node]]:
     """Each namespace's checkpoints, oldest first, without their values."""
     return {
         ns: [replace(log.get(at, Node), values={}) for at in list(nodes.values())]
-        for ns, nodes in list(graphs.index(log).nodes.items())
+        for ns, nodes in list(lookup.index(log).nodes.items())
     }
 
 
@@ -117,7 +118,7 @@ def _keep_last_nodes(log: Log, count: int, pinned: Collection[int]) -> Plan:
 
 def keep_nodes(log: Log, kept: Collection[Node]) -> Plan:
     """Keep these checkpoints of a graph, and what they are rebuilt from."""
-    known = graphs.index(log)
+    known = lookup.index(log)
     dropped = sum(map(len, known.nodes.values())) - len(kept)
     if not dropped:
         return Plan((), 0)
@@ -140,7 +141,7 @@ def closure(
     ids = {(node.ns, node.id) for node in kept}
     needed: dict[tuple[str, str], frozenset[str]] = {}
     for node in kept:
-        for ancestor, channels in graphs.lineage(log, node, node.rebuilt):
+        for ancestor, channels in lookup.lineage(log, node, node.rebuilt):
             before = needed.get((ancestor.ns, ancestor.id), frozenset())
             if channels <= before:
                 break
@@ -157,10 +158,10 @@ def closure(
 
 def _stripped(record: Node | r.Writes, channels: frozenset[str]) -> Iterator[Record]:
     if isinstance(record, Node):
-        keys = {graphs.key_of(channel) for channel in channels}
+        keys = {lookup.key_of(channel) for channel in channels}
         record = replace(record, hidden=True)
     else:
-        keys = {write.key for write in graphs.writes_in(record) if write.channel in channels}
+        keys = {write.key for write in lookup.writes_in(record) if write.channel in channels}
     values = {key: value for key, value in record.values.items() if key in keys}
     if values or isinstance(record, Node):
         yield replace(record, values=values, status=None)

@@ -4,15 +4,16 @@ from collections.abc import Collection, Mapping
 
 from castore import units
 from castore.errors import Conflict, UsageError
+from castore.schema.records import Pin, Record, Save, State, Value
 from castore.storage import access
-from castore.storage.manifest import Log
-from castore.storage.packing import Packer, Plain
-from castore.storage.reading import Reader
-from castore.storage.records import Pin, Record, Save, State, Value
+from castore.storage.content.packing import Encoded, Packer
+from castore.storage.content.reading import Reader
+from castore.storage.log.manifest import Log
 from castore.storage.root import Root
 from castore.system import clock
 from castore.text import is_utf8
-from castore.threads import checkpoints, claims, encoding
+from castore.threads import checkpoints, claims
+from castore.values import encoding
 
 Head = tuple[str, int]  # an incarnation and an op count
 NO_HEAD: Head = ("", 0)
@@ -25,7 +26,7 @@ def head_of(log: Log | None) -> Head:
     return log.header.id, log.record_at(log.state.head).op
 
 
-def encode_state(state: object, what: str = "state") -> dict[str, Plain]:
+def encode_state(state: object, what: str = "state") -> dict[str, Encoded]:
     if not isinstance(state, Mapping):
         raise UsageError(
             f"a {what} is a dict, not a {type(state).__name__}", hint='wrap it: {"value": ...}'
@@ -61,7 +62,7 @@ def read_ages(max_age: Mapping[str, units.Duration | None], keys: Collection[str
 def save(
     root: Root,
     log: Log,
-    plains: Mapping[str, Plain],
+    encoded: Mapping[str, Encoded],
     *,
     expected: Head | None,
     pin: str | None,
@@ -83,7 +84,7 @@ def save(
     check()
     before = log.get(log.state.head, Save) if log.state.head else None
     with Packer(root, log) as packer:
-        values = packer.pack_all(plains, before)
+        values = packer.pack_all(encoded, before)
     record = Save(pin, values=values, stored=packer.stored)
     record.ages = _carry_ages(packer.reader, before, values, ages, renewed)
 

@@ -6,13 +6,15 @@ from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field
 
 from castore.errors import Conflict, Damaged, Error, UsageError
-from castore.storage import access, blobs, config, layout, names, placement, removal, survey, twins
-from castore.storage import records as r
-from castore.storage.counter import counter, highest_in_use, parse
+from castore.schema import records as r
+from castore.storage import access, config, layout
+from castore.storage.content import blobs
+from castore.storage.content.reading import Reader, Stored
 from castore.storage.layout import Place
-from castore.storage.manifest import Log, damaged
-from castore.storage.reading import Reader, Stored
+from castore.storage.log.manifest import Log, damaged
 from castore.storage.root import Root
+from castore.storage.tree import duplicates, names, placement, removal, survey
+from castore.storage.tree.counter import counter, highest_in_use, parse
 from castore.system import fs, host
 
 _COPY_BYTES = 2**22
@@ -64,7 +66,9 @@ def _unnamed(root: Root, named: set[str]) -> set[str]:
     """Threads that have lost their symlink, and must not be taken for deleted."""
     places = [place for place in survey.places(root, history=True) if place.impulse not in named]
     return {
-        p.impulse for p in places if twins.rank(root, p) and not access.visit(root, p.impulse, bool)
+        p.impulse
+        for p in places
+        if duplicates.rank(root, p) and not access.visit(root, p.impulse, bool)
     }
 
 

@@ -3,12 +3,14 @@
 from dataclasses import dataclass, field
 
 from castore.errors import Damaged
-from castore.storage import blobs, layout, lines
-from castore.storage import records as r
-from castore.storage.folding import fold
-from castore.storage.manifest import Log, Moved
-from castore.storage.reading import Reader, Stored
-from castore.storage.records import Record
+from castore.schema import records as r
+from castore.schema.folding import fold
+from castore.schema.records import Record
+from castore.storage import layout
+from castore.storage.content import blobs
+from castore.storage.content.reading import Reader, Stored
+from castore.storage.log import lines
+from castore.storage.log.manifest import Log, Moved
 from castore.system import fs
 
 

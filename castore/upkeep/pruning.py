@@ -4,11 +4,12 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from castore.errors import Error
-from castore.storage import access, layout, removal, survey
-from castore.storage import records as r
+from castore.schema import records as r
+from castore.storage import access, layout
 from castore.storage.config import Config
-from castore.storage.manifest import Log
+from castore.storage.log.manifest import Log
 from castore.storage.root import Root
+from castore.storage.tree import removal, survey
 from castore.system import clock
 from castore.text import count
 from castore.threads import claims, retention

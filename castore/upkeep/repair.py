@@ -8,15 +8,18 @@ from contextlib import suppress
 from msgspec.structs import replace
 
 from castore.errors import Damaged
-from castore.storage import blobs, generations, layout, removal, twins
-from castore.storage import records as r
-from castore.storage.copying import Copier
-from castore.storage.counter import counter
+from castore.schema import records as r
+from castore.schema.records import Record
+from castore.storage import layout
+from castore.storage.content import blobs
+from castore.storage.content.reading import Reader, Stored
 from castore.storage.layout import Place
-from castore.storage.manifest import Draft, Log
-from castore.storage.reading import Reader, Stored
-from castore.storage.records import Record
+from castore.storage.log import generations
+from castore.storage.log.copying import Copier
+from castore.storage.log.manifest import Draft, Log
 from castore.storage.root import Root
+from castore.storage.tree import duplicates, removal
+from castore.storage.tree.counter import counter
 from castore.system import fs, host
 from castore.text import count, storable
 from castore.upkeep.inspection import Finding, Salvage, is_whole_blob
@@ -27,7 +30,7 @@ _COPY_BYTES = 2**22
 def repair_thread(root: Root, place: Place) -> Iterator[Finding]:
     """Keep all that is whole in a new generation. The tidy and name locks are held."""
     folder = root.dir.enter(place.path)
-    generation = twins.current_generation(folder) or 0
+    generation = duplicates.current_generation(folder) or 0
     old = Log.attach(folder, layout.manifest(generation), place.impulse, generation)
     with old.file:
         old.file.lock()

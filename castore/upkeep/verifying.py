@@ -4,11 +4,12 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, suppress
 
 from castore.errors import Damaged
-from castore.storage import access, counter, layout, names, placement, removal, survey, twins
-from castore.storage import records as r
+from castore.schema import records as r
+from castore.storage import access, layout
 from castore.storage.layout import Place
-from castore.storage.manifest import Moved
+from castore.storage.log.manifest import Moved
 from castore.storage.root import Root
+from castore.storage.tree import counter, duplicates, names, placement, removal, survey
 from castore.system import fs
 from castore.upkeep import repair as mending
 from castore.upkeep.inspection import Finding, Salvage, is_whole_blob
@@ -86,7 +87,7 @@ class Verifier:
         folders = [
             p for p in {p.path: p for p in [*near, *places]}.values() if root.dir.is_dir(p.path)
         ]
-        ranks = {place: twins.rank(root, place) for place in folders}
+        ranks = {place: duplicates.rank(root, place) for place in folders}
         ranked = sorted(
             (p for p in folders if ranks[p]), key=lambda p: ranks[p] or (), reverse=True
         )
@@ -114,7 +115,7 @@ class Verifier:
                     set_aside(place.path),
                 )
         if home and (best := ranks[home]):
-            for entry in twins.strangers(root.dir.enter(home.path), best[1]):
+            for entry in duplicates.strangers(root.dir.enter(home.path), best[1]):
                 path = f"{home.path}/{entry}"
                 fault("twin", f"{path} is of an earlier thread of that name", set_aside(path))
         if claimed is None and root.dir.stat(link):
@@ -139,7 +140,7 @@ class Verifier:
                 with suppress(Damaged):
                     names.resolve(root, place.impulse)  # finishes a switch of generations
             folder = root.dir.enter(place.path)
-            generation = twins.current_generation(folder) or 0
+            generation = duplicates.current_generation(folder) or 0
             salvage = Salvage(folder, place.impulse, generation)
             salvage.read_lines()
             salvage.check_values()

@@ -1,0 +1,156 @@
+"""`init`, `run` and `stage`."""
+
+import inspect
+from pathlib import Path
+from typing import Any
+
+import click
+
+from castore.cli import common, output
+from castore.errors import Unstorable, UsageError, Waiting
+from castore.heartbeat.app import load_handler
+from castore.runs.handlers import Handler
+from castore.storage.root import is_store
+from castore.store import Store
+from castore.values import encoding, inert
+from castore.views import rendering
+from castore.views.questions import open_questions
+
+CALL_SETTINGS = {"ignore_unknown_options": True}  # so that an argument may be a negative number
+target_argument = click.argument("target", metavar="MOD:FUNC")
+args_argument = click.argument("args", metavar="[ARG]...", nargs=-1, type=click.UNPROCESSED)
+_thread_option = click.option("--thread", "-t", required=True, help="The thread's name.")
+
+
+@click.command()
+@click.argument("folder", required=False, type=click.Path())
+@click.option("--shared", is_flag=True, help="Make it writable for the folder's Unix group.")
+@common.json_option
+def init(folder: str | None, shared: bool, as_json: bool) -> None:
+    """Make a store, by default in the current folder."""
+    path = folder or common.given_root() or "."
+    existed = is_store(path)
+    store = Store(path, shared=shared)
+    if shared and not store._root.config.shared:
+        raise UsageError(
+            f"there is a store at {store.root} already, and it is not shared",
+            hint="run `chmod -R g+rwX bonds` and `find bonds -type d -exec chmod g+s {} +` there, "
+            "and set `shared = true` in bonds/config.toml",
+        )
+    what = "there is already a store" if existed else "made a store"
+    data = {"root": store.root, "created": not existed}
+    output.result(as_json, data, f"{what} at {store.root}; its policies are in bonds/config.toml")
+
+
+def load_call(
+    target: str, words: tuple[str, ...]
+) -> tuple[Handler[..., Any], list[Any], dict[str, Any]]:
+    """A handler and its arguments. Each is JSON, or else text; `name=value` passes one by name."""
+    with common.users_code():
+        handler = load_handler(target)
+    parameters = handler._signature.parameters
+    positional = [p for p in parameters.values() if p.kind <= p.VAR_POSITIONAL]
+    args: list[Any] = []
+    kwargs: dict[str, Any] = {}
+    for word in words:
+        if word.startswith("--"):
+            raise click.NoSuchOption(word)
+        name, equals, text = word.partition("=")
+        if equals and name in parameters:
+            kwargs[name] = _typed(text, parameters[name])
+        else:
+            args.append(
+                _typed(
+                    word, positional[min(len(args), len(positional) - 1)] if positional else None
+                )
+            )
+    handler._bind(tuple(args), kwargs)
+    return handler, args, kwargs
+
+
+def _typed(text: str, parameter: inspect.Parameter | None) -> Any:
+    """An annotation settles whether `007` is a number or a name."""
+    annotation = parameter.annotation if parameter else None
+    if annotation in (str, "str", str | None, "str | None"):
+        return text
+    if annotation in (Path, "Path", "pathlib.Path"):
+        return Path(text)
+    if annotation in (int, "int", float, "float"):
+        try:
+            return int(text) if annotation in (int, "int") else float(text)
+        except ValueError:
+            name = parameter.name if parameter else ""
+            raise UsageError(f"{name} is {text!r:.60}", hint="it takes a number") from None
+    return common.json_or_text(text)
+
+
+@click.command(context_settings=CALL_SETTINGS)
+@target_argument
+@args_argument
+@_thread_option
+@common.json_option
+def run(target: str, args: tuple[str, ...], thread: str, as_json: bool) -> None:
+    """Run a handler here and now; the same command resumes it.
+
+    Each ARG is JSON, or else text, and NAME=VALUE passes one by name. Exits 3 if the run parks,
+    and 4 if another worker has it.
+    """
+    handler, values, named = load_call(target, args)
+    store = common.open_store(create=True)
+    try:
+        with common.users_code():
+            result = store._run(handler, tuple(values), named, thread)
+    except Waiting:
+        if as_json:
+            root = store._root
+            asked = common.with_thread(
+                root, thread, lambda log: open_questions(root, log, as_json=True)
+            )
+            output.say_json(
+                {"thread": thread, "status": store.thread(thread).status, "questions": asked}
+            )
+        raise
+    view = _view(store, thread, result)
+    if as_json:
+        output.say_json({"thread": thread, "status": store.thread(thread).status, "result": view})
+    elif result is not None:
+        for line in (
+            output.block(view, "")
+            if isinstance(view, str)
+            else map(output.paint, rendering.lines(view, 2000, 200))
+        ):
+            output.say(line)
+
+
+def _view(store: Store, thread: str, result: Any) -> Any:
+    try:
+        return inert.view_encoded(encoding.encode(result, "the result"))
+    except Unstorable:  # a graph's state, which its own serializer has stored
+        from castore.cli.show import state_view
+
+        return state_view(store._root, thread, None)
+
+
+@click.command(context_settings=CALL_SETTINGS)
+@target_argument
+@args_argument
+@_thread_option
+@click.option("--lane", help="Run strictly after earlier entries of this lane.")
+@click.option("--after", metavar="THREAD", multiple=True, help="Wait until that is done.")
+@click.option("--hold", is_flag=True, help="Wait for an operator's `castore retry`.")
+@common.json_option
+def stage(
+    target: str,
+    args: tuple[str, ...],
+    thread: str,
+    lane: str | None,
+    after: tuple[str, ...],
+    hold: bool,
+    as_json: bool,
+) -> None:
+    """Leave work for the heartbeat. Arguments are as for `run`."""
+    handler, values, named = load_call(target, args)
+    store = common.open_store(create=True)
+    store._request(handler, tuple(values), named, thread, lane=lane, after=after, hold=hold).stage()
+    now = store.thread(thread).status
+    output.result(as_json, {"thread": thread, "status": now}, f"thread {thread!r} is {now}")

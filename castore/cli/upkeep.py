@@ -1,0 +1,160 @@
+"""`prune`, `rm`, `backup` and `import`."""
+
+from contextlib import suppress
+
+import click
+
+from castore import units
+from castore.cli import common, output
+from castore.cli.output import paint
+from castore.errors import Busy, Damaged
+from castore.graphs import importing
+from castore.storage import access, config
+from castore.storage.log.manifest import Log
+from castore.storage.root import Root
+from castore.text import count, quoted
+from castore.threads import claims, forks
+from castore.upkeep.pruning import Rules
+
+
+def _age(_: click.Context, parameter: click.Parameter, text: str | None) -> float | None:
+    return None if text is None else config.age(text, parameter.opts[0])
+
+
+def _fail_on(problems: list[str]) -> None:
+    for problem in problems:
+        output.complain(problem)
+    if problems:
+        raise SystemExit(1)
+
+
+@click.command()
+@common.threads_argument
+@click.option("--keep-last", type=click.IntRange(1), help="Checkpoints to keep in each thread.")
+@click.option(
+    "--expire-after",
+    metavar="AGE",
+    callback=_age,
+    help="Delete open and finished threads this old.",
+)
+@click.option(
+    "--history-age", metavar="AGE", callback=_age, help="Delete finished threads this old."
+)
+@common.dry_run_option
+@common.json_option
+def prune(
+    threads: tuple[str, ...],
+    keep_last: int | None,
+    expire_after: float | None,
+    history_age: float | None,
+    dry_run: bool,
+    as_json: bool,
+) -> None:
+    """Apply retention: these options, or with none, the config's."""
+    store = common.open_store()
+    actions = store.prune(
+        list(threads) or None,
+        keep_last=keep_last,
+        expire_after=expire_after,
+        history_age=history_age,
+        dry_run=dry_run,
+    )
+    for each in actions:
+        if as_json:
+            output.say_json(each)
+        elif each.action != "error":
+            verb = {"delete": "deleted", "trim": "trimmed"}[each.action]
+            verb = f"would {each.action}" if dry_run else verb
+            output.say(paint(f"{verb} {each.thread!r}: {each.detail}"))
+    if not actions and not as_json:
+        configured = Rules.of(store._root.config)
+        ruled = configured or Rules(keep_last, expire_after, history_age)
+        unset = "" if ruled else ": no rule is given, and none is set under [retention]"
+        output.say(f"nothing to prune{unset}")
+    _fail_on([each.detail for each in actions if each.action == "error"])
+
+
+@click.command()
+@click.argument(
+    "threads", metavar="THREAD...", nargs=-1, required=True, shell_complete=common.complete_thread
+)
+@click.option(
+    "--forks", "with_forks", is_flag=True, help="And their forks, and the forks of those."
+)
+@click.option("--force", is_flag=True, help="Even if a worker has it.")
+@common.dry_run_option
+@common.json_option
+def rm(
+    threads: tuple[str, ...], with_forks: bool, force: bool, dry_run: bool, as_json: bool
+) -> None:
+    """Delete threads, and every byte that only they hold."""
+    store = common.open_store()
+    root = store._root
+    names = list(dict.fromkeys(threads))
+    ids = [_check_removable(root, name, force) for name in names]
+    for name in names if with_forks and "" in ids else ():
+        access.existing(root, name, id)  # raises: the forks of a damaged thread can't be found
+    for name in forks.descendants(root, set(ids)) if with_forks else ():
+        _check_removable(root, name, force)
+        names += [name] * (name not in names)
+    for name in reversed(
+        names
+    ):  # forks first, so that they can still be found if this is cut short
+        if not dry_run:
+            store.thread(name).delete()
+        text = f"{'would delete' if dry_run else 'deleted'} {name!r}"
+        output.result(as_json, {"thread": name, "dry_run": dry_run}, text)
+
+
+def _check_removable(root: Root, name: str, force: bool) -> str:
+    """Returns the thread's incarnation, if that can be read."""
+
+    def check(log: Log) -> str:
+        if not force and claims.is_claimed(log):
+            raise Busy(
+                f"a worker has thread {name!r}",
+                hint=f"stop it first, or use `castore rm --force {quoted(name)}`",
+            )
+        return log.header.id
+
+    with suppress(Damaged):
+        return access.existing(root, name, check)
+    return ""
+
+
+@click.command()
+@click.argument("dest", type=click.Path(file_okay=False))
+@click.option("--delete", is_flag=True, help="Also delete there the threads deleted here.")
+@common.json_option
+def backup(dest: str, delete: bool, as_json: bool) -> None:
+    """Bring the backup at DEST up to date, while writers go on."""
+    from castore.upkeep.backup import backup as copy
+
+    with output.progress("backing up") as advance:
+        report = copy(common.open_root(), dest, delete=delete, progress=advance)
+    text = f"{count(report.threads, 'thread')} in {dest}: {report.changed:,} changed, "
+    text += f"{units.show_size(report.copied_bytes)} copied"
+    text += f", {report.deleted:,} deleted" if report.deleted else ""
+    text += (
+        f"; {report.kept:,} deleted here and kept there (--delete removes them)"
+        if report.kept
+        else ""
+    )
+    output.result(as_json, report, text)
+    for note in report.notes:
+        output.warn(note)
+    _fail_on(report.problems)
+
+
+@click.command("import")
+@click.argument("file", type=click.Path())
+@common.json_option
+def import_(file: str, as_json: bool) -> None:
+    """Copy the threads of a LangGraph SqliteSaver database."""
+    from castore.graphs import sqlite_source
+
+    with sqlite_source.reading(file) as sources, output.progress("importing") as advance:
+        report = importing.import_threads(common.open_root(create=True), sources, advance)
+    added = f"{count(report.checkpoints, 'new checkpoint')} and {count(report.writes, 'write')}"
+    output.result(as_json, report, f"{count(report.threads, 'thread')}: {added}")
+    _fail_on(list(report.skipped.values()))

@@ -1,0 +1,1 @@
+"""Graph threads, and importing them. Nothing here imports LangGraph."""

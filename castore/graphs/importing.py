@@ -1,0 +1,108 @@
+"""Bringing graph threads in from elsewhere. Repeating an import adds only what is new."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from datetime import datetime
+from typing import NamedTuple
+
+from castore.errors import Conflict, UsageError
+from castore.graphs import lookup
+from castore.schema.records import Node, Writes
+from castore.storage import access
+from castore.storage.content.packing import Encoded
+from castore.storage.log.manifest import Log
+from castore.storage.root import Root
+from castore.text import command
+
+
+class Incoming(NamedTuple):
+    node: Node
+    values: dict[str, Encoded]
+    writes: list[tuple[Writes, dict[str, Encoded]]]
+
+
+class Source(NamedTuple):
+    """A thread to import: each checkpoint's namespace and id, oldest first, and how to get one."""
+
+    name: str
+    keys: list[tuple[str, str]]
+    fetch: Callable[[str, str], Incoming]
+
+
+@dataclass
+class ImportReport:
+    """`threads` were looked at; `checkpoints` and `writes` were new; `skipped` says why by name."""
+
+    threads: int = 0
+    checkpoints: int = 0
+    writes: int = 0
+    skipped: dict[str, str] = field(default_factory=dict)
+
+
+def time_of(text: object) -> float:
+    """A checkpoint's own time, or zero to have the present stamped on it."""
+    try:
+        return min(max(0.0, round(datetime.fromisoformat(str(text)).timestamp(), 3)), 1e11)
+    except ValueError:
+        return 0.0
+
+
+def import_threads(
+    root: Root, sources: Sequence[Source], progress: Callable[[int, int], object] | None
+) -> ImportReport:
+    report, total = ImportReport(), sum(len(source.keys) for source in sources)
+    for source in sources:
+        job = _Import(root, source, report, lambda done: progress and progress(done, total))
+        try:
+            access.using(root, source.name, job.run)
+            report.threads += 1
+        except (Conflict, UsageError) as error:
+            report.skipped[source.name] = str(error)
+    return report
+
+
+class _Import(NamedTuple):
+    root: Root
+    source: Source
+    report: ImportReport
+    advance: Callable[[int], object]
+
+    def run(self, log: Log | None) -> None:
+        """A new thread appears whole or not at all."""
+        made = False
+        if log is None:
+            log, made = access.create(self.root, self.source.name, self._add)
+        if not made:
+            self._add(log)
+
+    def _add(self, log: Log) -> None:
+        lookup.require_graph(log)
+        keys, head = self.source.keys, lookup.node(log, "", None)
+        if head and ("", head.id) not in keys:
+            if keys and lookup.node(log, *keys[-1]):
+                self.advance(len(keys))
+                return  # it has all of the source, and has gone on from there
+            raise Conflict(
+                f"thread {log.name!r} has gone on in this store without the source's latest "
+                "checkpoint (or has pruned it), so it was left as it is",
+                hint=f"to take the source's instead, `{command('rm', log.name)}` and import again; "
+                "`castore fork` first keeps this one",
+            )
+        start = keys.index(("", head.id)) if head else 0  # what lies before may have been pruned
+        self.advance(start)
+        for ns, id in keys[start:]:
+            self._put(log, self.source.fetch(ns, id), is_new=not lookup.node(log, ns, id))
+            self.advance(1)
+
+    def _put(self, log: Log, incoming: Incoming, is_new: bool) -> None:
+        node = incoming.node
+        if is_new:
+            parent = lookup.node(log, node.ns, node.parent) if node.parent else None
+            lookup.put_node(self.root, log, node, incoming.values, parent)
+            self.report.checkpoints += 1
+        known = {(write.task, write.key) for write in lookup.pending(log, node.ns, node.id)}
+        for record, encoded in incoming.writes:
+            if fresh := {key: p for key, p in encoded.items() if (record.task, key) not in known}:
+                record.time = node.time
+                lookup.put_writes(self.root, log, record, fresh)
+                self.report.writes += len(fresh)

@@ -1,0 +1,1 @@
+"""A run from its staging to its end: attempts, outcomes and overrides."""

@@ -1,0 +1,226 @@
+"""What people decide for a run: answers, retries, resolutions and cancellations."""
+
+from collections.abc import Callable, Mapping
+from typing import Any, TypeVar
+
+from castore.errors import Busy, Conflict, NotFound, UsageError
+from castore.runs.replay.gates import UNSET
+from castore.runs.replay.run import Run
+from castore.schema import records as r
+from castore.schema.records import Record, State
+from castore.storage import access
+from castore.storage.content.packing import Encoded, Packer
+from castore.storage.content.reading import Reader
+from castore.storage.log.manifest import Log
+from castore.storage.root import Root
+from castore.system import clock, host
+from castore.text import choices_hint, quoted, storable
+from castore.threads import claims
+from castore.values import decoding, encoding
+from castore.views import diagnosis
+
+R = TypeVar("R", bound=Record)
+
+
+def _commit(
+    root: Root, log: Log, encoded: Mapping[str, Encoded], decide: Callable[[State], R | None]
+) -> R | None:
+    """`decide` is asked first with no write, so that a refusal leaves no blob behind."""
+    with log.shared:
+        if decide(log.state) is None:
+            return None
+    with Packer(root, log) as packer:
+        values = packer.pack_all(encoded, None)
+
+    def filled(state: State) -> R | None:
+        if record := decide(state):
+            record.values, record.stored = values, packer.stored
+        return record
+
+    record = access.commit(root, log, filled)
+    root.ring()
+    return record
+
+
+def _signed(record: R, by: str | None, why: str = "") -> R:
+    assert isinstance(record, r.Note | r.Step | r.Answer)
+    record.by = storable(by or host.operator())
+    if not isinstance(record, r.Answer):
+        record.why = storable(why)
+    return record
+
+
+def _require_unfinished(log: Log, verb: str) -> None:
+    if log.state.status in r.FINISHED:
+        raise Conflict(
+            f"can't {verb} thread {log.name!r}: it is {log.state.status} already",
+            hint="to go on from one of its checkpoints, use `castore fork`",
+        )
+
+
+def _require_idle_run(log: Log, verb: str, *, breaking: bool = False) -> None:
+    _require_unfinished(log, verb)
+    if not log.state.job and not breaking:
+        raise UsageError(
+            f"can't {verb} thread {log.name!r}: it has no handler",
+            hint="resume it from the program that writes it, or settle it with `castore resolve`",
+        )
+    if not breaking and claims.is_claimed(log):
+        raise Busy(
+            f"can't {verb} thread {log.name!r}: a worker has it",
+            hint=f"if that worker is stuck, `castore retry --break {quoted(log.name)}`",
+        )
+
+
+def answer(root: Root, log: Log, gate: str | None, value: Any, by: str | None) -> str:
+    """Answer the open question with that id or name. Returns its id."""
+    plain = encoding.encode(value, "the answer")
+    ask = _open_question(log, gate)
+
+    def decide(state: State) -> r.Answer | None:
+        if ask is None or ask.slot not in state.asked:
+            slots.append(_require_same_answer(root, log, ask.slot if ask else gate, value))
+            return None
+        if ask.deadline is not None and clock.now() >= ask.deadline:
+            raise _too_late(log, ask.slot)
+        slots.append(ask.slot)
+        woken: r.Status | None = "pending" if state.status == "waiting" else None
+        return _signed(r.Answer(slot=ask.slot, name=ask.name, status=woken), by)
+
+    slots: list[str] = []
+    _commit(root, log, {"result": plain}, decide)
+    return slots[-1]
+
+
+def _open_question(log: Log, gate: str | None) -> r.Ask | None:
+    asks = [a for a in diagnosis.open_asks(log) if not a.sleep and gate in (None, a.slot, a.name)]
+    if len(asks) > 1:
+        raise UsageError(
+            f"thread {log.name!r} has {len(asks)} open questions that this could answer",
+            hint=f"name one by its id, such as {asks[0].slot!r}; `castore show` lists them",
+        )
+    return asks[0] if asks else None
+
+
+def _too_late(log: Log, slot: str) -> Conflict:
+    return Conflict(
+        f"question {slot!r} of thread {log.name!r} has timed out, so the answer was refused",
+        hint="the run goes on as it does without one; `castore fork` can take the other way",
+    )
+
+
+def _require_same_answer(root: Root, log: Log, gate: str | None, value: Any) -> str:
+    """Giving an answer again is harmless. Changing it is not."""
+    answers = (each for each in log.backwards() if isinstance(each, r.Answer))
+    given = next((each for each in answers if gate in (None, each.slot, each.name)), None)
+    if given is None:
+        hint = choices_hint(gate or "", [a.slot for a in diagnosis.open_asks(log) if not a.sleep])
+        if log.state.shape == "graph" and not log.state.job:
+            raise NotFound(
+                f"thread {log.name!r} has no handler, so it can't be answered from here",
+                hint="resume it with graph.invoke(Command(resume=...)), "
+                "or hand it to a graph handler with store.run(handler, None, thread=...)",
+            )
+        named = f" {gate!r}" if gate else ""
+        raise NotFound(f"thread {log.name!r} has no open question{named}", hint=hint)
+    if given.timed_out:
+        raise _too_late(log, given.slot)
+    reader = Reader(log, root.values)
+    recorded = decoding.load(reader, reader.locate(given, "result"))
+    if encoding.canonical(recorded, "") != encoding.canonical(value, ""):
+        raise Conflict(
+            f"{given.by} has already answered {given.slot!r} of thread {log.name!r} "
+            f"with {recorded!r:.100}",
+            hint="an answer stands; `castore fork` can take the other way",
+        )
+    return given.slot
+
+
+def _slots(root: Root, log: Log, step: str) -> dict[str, r.Call]:
+    """The recorded, begun and failed calls with that slot or name."""
+    calls: dict[str, r.Call] = dict(Run(root, log, None).recorded)
+    calls |= {slot: log.get(at, r.Intent) for slot, at in log.state.unsettled.items()}
+    cause = log.record_at(log.state.cause) if log.state.cause else None
+    if isinstance(cause, r.Fail) and cause.step and cause.step not in calls:
+        name = cause.step.rpartition("/")[2]
+        for mark in "#@[":
+            name = name.partition(mark)[0]
+        calls[cause.step] = r.Intent(slot=cause.step, name=name)
+    found = {slot: call for slot, call in calls.items() if step in (slot, call.name)}
+    # A name means the call that is in trouble, if one is.
+    troubled: dict[str, r.Call] = {
+        slot: call for slot, call in found.items() if isinstance(call, r.Intent)
+    }
+    if not found:
+        hint = choices_hint(step, calls)
+        raise NotFound(f"thread {log.name!r} has not got to a step {step!r}", hint=hint)
+    if len(found := troubled or found) > 1:
+        raise UsageError(
+            f"thread {log.name!r} has {len(found)} calls of {step!r}",
+            hint=f"name one as `castore log` shows it, such as {next(iter(found))!r}",
+        )
+    return found
+
+
+def retry(
+    root: Root, log: Log, *, step: str | None, break_claim: bool, by: str | None, why: str
+) -> str | None:
+    """Make a run due now, with a full set of attempts. `step` is forgotten, and so runs again."""
+    _require_idle_run(log, "retry", breaking=break_claim)
+    forget = list(_slots(root, log, step)) if step is not None else []
+    if break_claim:
+        _commit(root, log, {}, lambda state: _signed(r.Break(state.epoch + 1), by, why))
+        if not log.state.job:
+            return None
+
+    def decide(state: State) -> r.Retried:
+        _require_idle_run(log, "retry")
+        for slot in () if break_claim or forget else state.unsettled:
+            raise UsageError(
+                f"thread {log.name!r} has begun the `once` step {slot!r}, with its outcome unknown",
+                hint=f"if it did not happen, add --step {quoted(slot)}; if it did, "
+                f"`castore resolve {quoted(log.name)} --step {quoted(slot)} --value JSON`",
+            )
+        return _signed(r.Retried(forget, status="pending"), by, why)
+
+    _commit(root, log, {}, decide)
+    return next(iter(forget), None)
+
+
+def resolve(
+    root: Root, log: Log, value: Any, step: str | None, by: str | None, why: str
+) -> str | None:
+    """Finish a thread without its handler, or give one step its result and let the run go on."""
+    if step is None:
+        encoded = {} if value is UNSET else {"result": encoding.encode(value, "the value")}
+        _finish(root, log, "resolve", _signed(r.Resolve(status="resolved"), by, why), encoded)
+        return None
+    _require_idle_run(log, "resolve a step of")
+    (call,) = _slots(root, log, step).values()
+    if isinstance(call, r.Ask):
+        raise UsageError(f"{call.slot!r} is a gate, not a step", hint="use `castore answer`")
+
+    def decide(state: State) -> r.Step:
+        _require_idle_run(log, "resolve a step of")
+        record = r.Step(slot=call.slot, name=call.name, digest=call.digest, status="pending")
+        return _signed(record, by, why)
+
+    result = encoding.encode(None if value is UNSET else value, "the value")
+    _commit(root, log, {"result": result}, decide)
+    return call.slot
+
+
+def cancel(root: Root, log: Log, by: str | None, why: str) -> None:
+    _finish(root, log, "cancel", _signed(r.Cancel(status="cancelled"), by, why), {})
+
+
+def _finish(
+    root: Root, log: Log, verb: str, record: Record, encoded: Mapping[str, Encoded]
+) -> None:
+    """A worker that has the thread is stopped at its next commit."""
+
+    def decide(state: State) -> Record:
+        _require_unfinished(log, verb)
+        return record
+
+    _commit(root, log, encoded, decide)

@@ -1,0 +1,1 @@
+"""Inside one attempt: steps, gates and maps, recorded or replayed."""

@@ -1,0 +1,99 @@
+"""Values with a maximum age, which a resume fetches again rather than replaying stale."""
+
+from collections.abc import Callable
+from typing import Any, Generic, TypeVar
+
+from castore import units
+from castore.runs.replay import calls, execution, scopes, steps
+from castore.runs.replay.run import FRESH, scope_of
+from castore.schema import records as r
+from castore.storage.content.packing import Encoded
+from castore.system import clock
+
+T = TypeVar("T")
+
+
+class Fresh(Generic[T]):
+    """A value that `get` keeps no older than its maximum age."""
+
+    def __init__(
+        self,
+        function: Callable[..., T],
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
+        max_age_s: float,
+    ) -> None:
+        self._fetch: Callable[[], T] = lambda: function(*args, **kwargs)
+        self._is_async = steps.is_async(function)
+        self._spec = calls.Spec(FRESH + steps.name_of(function))
+        self._arguments = {"args": args, "kwargs": kwargs} if kwargs else list(args)
+        self._max_age_s = max_age_s
+        self._last: str | None = None  # the slot of the latest get
+
+    def get(self) -> T:
+        """The value, recorded like a step's. Await it if the function is async."""
+        scope = scopes.recording_scope(self._spec.name)
+        if scope is None:
+            return self._fetch()
+        get = _Get(scope, self._spec, self._arguments)
+        run, work = scope.run, self._fetch
+        if get.recorded and self._is_stale(get.recorded) and not get.followed():
+            get.recorded = None
+        last = run.recorded.get(self._last or "")
+        if (
+            not get.recorded
+            and isinstance(last, r.Step)
+            and last.fetched
+            and not self._is_stale(last)
+        ):
+            get.fetched = last.fetched
+            work = self._reuse(get, last.slot)
+        self._last = get.slot
+        result: T = (execution.run_async if self._is_async else execution.run_sync)(get, work)  # type: ignore[assignment]
+        return result
+
+    def _is_stale(self, record: r.Step) -> bool:
+        return record.fetched is not None and clock.now() - record.fetched > self._max_age_s
+
+    def _reuse(self, get: calls.Call, slot: str) -> Callable[[], Any]:
+        def load() -> Any:
+            return get.run.load(lambda: get.run.recorded[slot], "result")
+
+        async def aload() -> Any:
+            return load()
+
+        return aload if self._is_async else load
+
+
+class _Get(calls.Call):
+    fetched: float | None = None
+
+    def followed(self) -> bool:
+        """Whether anything has started since, in this branch or one that it leads to or from."""
+        assert self.recorded is not None
+        here, at = scope_of(self.slot), self.recorded.at
+        with self.run.mutex:
+            return any(
+                last > at and (there.startswith(here) or here.startswith(there))
+                for there, last in self.run.last_in_scope.items()
+            )
+
+    def start(self) -> None:
+        self.scope.unconfirmed = False  # a fetch acts on nothing
+        super().start()
+        self.fetched = self.fetched or clock.now()
+
+    def replay(self) -> Any:
+        self.scope.unconfirmed = True
+        return super().replay()
+
+    def record(self, encoded: dict[str, Encoded], started: float, **fields: Any) -> None:
+        super().record(encoded, started, fetched=None if fields else self.fetched, **fields)
+        self.scope.unconfirmed = True
+
+
+def fresh(
+    function: Callable[..., T], /, *args: Any, max_age: units.Duration, **kwargs: Any
+) -> Fresh[T]:
+    """A value that `function(*args, **kwargs)` fetches, and that is good for `max_age`."""
+    return Fresh(function, args, kwargs, units.seconds(max_age, "max_age"))

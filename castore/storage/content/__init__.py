@@ -1,0 +1,1 @@
+"""Values as bytes: blobs, chunks, deltas and recipes."""

@@ -1,0 +1,1 @@
+"""Manifests: their lines, their generations, and the one commit."""

@@ -1,0 +1,108 @@
+"""Manifest lines: their checksum, and how a torn one differs from a damaged one."""
+
+import re
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
+
+import msgspec
+from blake3 import blake3
+
+from castore.errors import Unstorable
+from castore.schema.records import AnyRecord, Record
+
+RECORD_MAX_BYTES = 64 * 2**20
+TEAR_MARK = b"!\n"
+
+_SUM = b',"sum":"'
+_TRAILER_BYTES = len(_SUM) + 16 + 2
+_BLOCK_BYTES = 2**20
+_LONE_NUL = re.compile(b"[^\0]\0[^\0]")
+_encoder = msgspec.json.Encoder()
+_decoder = msgspec.json.Decoder(AnyRecord)
+
+
+class Line(NamedTuple):
+    """One line: a record, a tear (neither `record` nor `fault`), or damage."""
+
+    at: int
+    end: int
+    record: Record | None
+    sum: str = ""
+    fault: str = ""
+
+
+def encode(record: Record) -> tuple[bytes, str]:
+    """A record's line and checksum."""
+    body = _encoder.encode(record)[:-1]
+    if len(body) + _TRAILER_BYTES >= RECORD_MAX_BYTES:
+        raise Unstorable(
+            f"a checkpoint with {len(record.values):,} keys needs a record of over 64 MiB",
+            hint="group the values under fewer top-level keys, or save an archive of the files",
+        )
+    checksum = blake3(body).hexdigest(8)
+    return b'%s%s%s"}\n' % (body, _SUM, checksum.encode()), checksum
+
+
+def _checksum(text: bytes) -> str | None:
+    checksum = blake3(text[:-_TRAILER_BYTES]).hexdigest(8)
+    return checksum if text.endswith(b'%s%s"}' % (_SUM, checksum.encode())) else None
+
+
+def parse(text: bytes, at: int) -> Line:
+    """Read a line that ended in a newline, given without it."""
+    end = at + len(text) + 1
+    if checksum := _checksum(text):
+        try:
+            return Line(at, end, _decoder.decode(text), checksum)
+        except (msgspec.MsgspecError, RecursionError, UnicodeError) as error:
+            return Line(at, end, None, fault=f"an unreadable record ({error})")
+    if text.endswith(b"!") or _has_hole(text + b"\n"):
+        return Line(at, end, None)
+    return Line(at, end, None, fault="checksum mismatch")
+
+
+def _has_hole(text: bytes) -> bool:
+    """Lost sectors read as runs of NULs. One NUL amid other bytes is a flipped bit."""
+    return b"\0" in text and (b"\0\0" in text or not _LONE_NUL.search(text))
+
+
+def _parse_tail(text: bytes, at: int) -> Line:
+    """An unterminated line is torn, unless it is a whole record whose newline was changed."""
+    found = -1
+    for _ in range(16):
+        if (found := text.find(_SUM, found + 1)) < 0:
+            break
+        end = found + _TRAILER_BYTES
+        if text[end : end + 1] not in (b"", b"!", b"\0") and _checksum(text[:end]):
+            return Line(at, at + len(text), None, fault="a damaged line ending")
+    return Line(at, at + len(text), None)
+
+
+def scan(read: Callable[[int, int], bytes], start: int, stop: int) -> Iterator[Line]:
+    """The lines between two offsets, damaged ones too."""
+    at, position, rest = start, start, b""
+    while position < stop:
+        block = read(position, min(max(_BLOCK_BYTES, len(rest)), stop - position))
+        if not block:
+            yield Line(at, stop, None, fault="a missing end")
+            return
+        position += len(block)
+        *texts, rest = (rest + block).split(b"\n")
+        for text in texts:
+            line = parse(text, at)
+            at = line.end
+            yield line
+        if len(rest) > RECORD_MAX_BYTES:
+            yield Line(at, position, None, fault="a line of over 64 MiB")
+            at, rest = position, b""
+    if rest:
+        yield _parse_tail(rest, at)
+
+
+def chain_fault(line: Line, previous_sum: str | None) -> str:
+    """What is wrong with a line that follows the record with that checksum, if anything."""
+    if line.record is None:
+        return line.fault
+    if line.record.at != line.at or previous_sum not in (None, line.record.prev):
+        return "a lost or altered line before the record"
+    return ""

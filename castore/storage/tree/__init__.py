@@ -1,0 +1,1 @@
+"""Threads as folders: their names, moves and removal, and the counter."""

@@ -1,0 +1,67 @@
+"""The beat number and the staging sequence. One locked file orders all hosts without clocks."""
+
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+
+from castore.errors import Damaged
+from castore.schema.records import Header, Stage
+from castore.storage import layout
+from castore.storage.log import lines
+from castore.storage.root import Root
+from castore.storage.tree import survey
+from castore.system import fs
+
+STAGINGS_PER_FOLDER = 4096
+
+
+class Counter:
+    def __init__(self, root: Root, file: fs.File) -> None:
+        self._file = file
+        if root.dir.network:
+            file.drop_cache()
+        found = parse(file.read(0, 64))
+        self.beat, self.seq = found or highest_in_use(root)
+
+    def next_seq(self) -> int:
+        self.set(self.beat + ((self.seq + 1) % STAGINGS_PER_FOLDER == 0), self.seq + 1)
+        return self.seq
+
+    def set(self, beat: int, seq: int) -> None:
+        self._file.commit(0, b"%018d %018d\n" % (beat, seq))
+        self.beat, self.seq = beat, seq
+
+
+def parse(data: bytes) -> tuple[int, int] | None:
+    match = re.match(rb"(\d{18}) (\d{18})\n", data)
+    return (int(match[1]), int(match[2])) if match else None
+
+
+@contextmanager
+def counter(root: Root, *, durable: bool = True) -> Iterator[Counter]:
+    """The counter, locked. Take no other lock while holding it, but on a file nobody can see.
+
+    A thread with no handler needs no `durable` number. Its number only ranks it against a later
+    thread of the same name, and deleting it makes the counter durable at that number.
+    """
+    mode = fs.SYNCED if durable or root.dir.network else fs.UPDATE
+    with root.dir.open(layout.COUNTER, mode | fs.CREATE) as file:
+        try:
+            file.lock()
+            yield Counter(root, file)
+        finally:
+            file.unlock()
+
+
+def highest_in_use(root: Root) -> tuple[int, int]:
+    """Rebuild the counter from the manifests."""
+    beat, seq = 1, 0
+    for place in survey.places(root, history=True):
+        beat = max(beat, place.beat)
+        for generation in layout.generations(root.dir.names(place.path))[-1:]:
+            path = f"{place.path}/{layout.manifest(generation)}"
+            with suppress(FileNotFoundError, Damaged), root.dir.open(path) as file:
+                for line in lines.scan(file.read, 0, file.stat().st_size):
+                    if isinstance(line.record, Header | Stage):
+                        seq = max(seq, line.record.seq)
+    return beat, seq

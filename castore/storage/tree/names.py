@@ -1,0 +1,216 @@
+"""Finding a thread by its name, finishing whatever a crash left half done on the way."""
+
+import errno
+import stat
+from contextlib import suppress
+
+from castore.storage import layout
+from castore.storage.layout import Place
+from castore.storage.log.manifest import Log, Moved, damaged
+from castore.storage.root import Root
+from castore.storage.tree import duplicates, survey
+from castore.system import fs
+
+
+def find(root: Root, impulse: str) -> Log | None:
+    """The thread's current manifest, read to its end, or None if there is surely no such thread."""
+    try:
+        if log := root.logs.get(impulse):
+            try:
+                log.refresh()
+                return log
+            except BaseException:
+                root.logs.drop(impulse)
+                raise
+    except Moved:
+        pass
+    if log := peek(root, impulse):
+        root.logs.put(impulse, log)
+    return log
+
+
+def peek(root: Root, impulse: str) -> Log | None:
+    """As `find`, but from the disk, and leaving the open threads as they are."""
+    try:
+        target = root.dir.readlink(layout.name_link(impulse))
+        if target and (place := layout.place_of(target, impulse)):
+            return open_folder(root.dir.enter(place.path), impulse)
+        if not root.dir.network and not root.dir.stat(layout.name_link(impulse)):
+            survey.require_names(root)
+            return None
+    except Moved:
+        pass
+    except OSError as error:
+        if error.errno not in fs.GONE:
+            raise
+    try:
+        with root.name_lock(impulse):
+            found = resolve(root, impulse)
+    except OSError as error:
+        if error.errno not in (*fs.DENIED, *fs.FULL):
+            raise
+        return _read_only(root, impulse)
+    return found[1] if found else None
+
+
+def open_folder(folder: fs.Dir, impulse: str) -> Log:
+    """Open a folder's current generation. Raises Moved if it is sealed, or there is none."""
+    generation = duplicates.current_generation(folder, fresh=False)
+    if generation is None:
+        raise Moved
+    log = Log.attach(folder, layout.manifest(generation), impulse, generation)
+    log.refresh()
+    return log
+
+
+def claimed_place(root: Root, impulse: str) -> Place | None:
+    """Where the name points, under the name lock. On NFS only a create proves it free."""
+    link = layout.name_link(impulse)
+    survey.require_names(root)
+    if root.dir.network and root.dir.symlink(Place(layout.AGENDA, 0, impulse).target, link):
+        root.dir.unlink(link)
+        return None
+    place = _read_name(root, impulse)
+    if place is None and root.dir.network:
+        raise _cannot_tell(link)
+    return place
+
+
+def _cannot_tell(path: str) -> OSError:
+    """The server has it and this client can't see it, so look again."""
+    return OSError(errno.ESTALE, "Stale file handle", path)
+
+
+def _read_name(root: Root, impulse: str) -> Place | None:
+    link = layout.name_link(impulse)
+    target = root.dir.readlink(link)
+    place = layout.place_of(target or "", impulse)
+    if place is None and (found := root.dir.stat(link)):
+        if target is None and stat.S_ISLNK(found.st_mode):
+            raise _cannot_tell(link)
+        raise damaged(impulse, f"{link} is not a symlink to its folder")
+    return place
+
+
+def locate(root: Root, impulse: str) -> Place | None:
+    """Where the folder is, under the name lock. A name that a crash left dangling is removed."""
+    claimed = claimed_place(root, impulse)
+    if claimed is None:
+        return None
+    place = _search(root, claimed)
+    if place is None and root.dir.network:
+        # A killed client's rename can land after its locks are free. Once it has no folder left
+        # to move, a second look is the last word.
+        _abandon_builds(root, impulse)
+        place = _search(root, claimed)
+    if place is None:
+        if is_lost(root, claimed):
+            raise damaged(impulse, f"{claimed.path} is missing or empty")
+        root.dir.unlink(layout.name_link(impulse))
+    elif place.area == layout.STALLED and claimed.area == layout.AGENDA:
+        root.dir.sync(place.parent)
+        retarget(root, place)
+    return place
+
+
+def _search(root: Root, claimed: Place) -> Place | None:
+    store = root.dir
+    for place in claimed.alternatives():
+        if not store.probe(path := place.path):
+            continue
+        if store.is_dir(path) and store.names(path, fresh=True):
+            return place
+        # It may be an agenda's symlink, or an empty folder that a probe left.
+        if store.network and not (store.readlink(path) or store.is_file(path) or store.rmdir(path)):
+            raise _cannot_tell(path)
+    return None
+
+
+def _abandon_builds(root: Root, impulse: str) -> None:
+    for entry in root.dir.names(layout.TEMP, fresh=True):
+        if layout.owner_of(entry) == impulse and entry.endswith(".new"):
+            with suppress(FileNotFoundError):
+                root.dir.rename(f"{layout.TEMP}/{entry}", root.dir, layout.temp(impulse, "dead"))
+
+
+def is_lost(root: Root, claimed: Place) -> bool:
+    """Whether a name with no manifest is a loss, and not the work of a create or a delete."""
+    for entry in root.dir.names(layout.TEMP, fresh=True):
+        if layout.owner_of(entry) == claimed.impulse and entry.endswith(".deleted"):
+            return False
+    emptied = not root.dir.network and root.dir.is_dir(claimed.path)
+    return claimed.area != layout.AGENDA or emptied
+
+
+def resolve(root: Root, impulse: str) -> tuple[Place, Log] | None:
+    """The sure way to a thread, under the name lock."""
+    place = locate(root, impulse)
+    if place is None:
+        return None
+    try:
+        log = _open_or_finish(root, place)
+    except FileNotFoundError:
+        if root.dir.probe(place.path):
+            raise
+        raise Moved from None  # by a killed client's rename
+    return (place, log) if log else None
+
+
+def _open_or_finish(root: Root, place: Place) -> Log | None:
+    """Open the folder's manifest, finishing a switch of generations or a delete."""
+    folder, impulse = root.dir.enter(place.path), place.impulse
+    while (generation := duplicates.current_generation(folder)) is not None:
+        entry = layout.manifest(generation)
+        folder.probe(entry)
+        log = Log.attach(folder, entry, impulse, generation)
+        try:
+            log.refresh()
+            return log
+        except Moved as moved:
+            if moved.seal is None:
+                raise
+            if moved.seal.next is None:
+                log.close()
+                discard(root, place)
+                return None
+            if not folder.probe(moved.seal.next):
+                raise damaged(log.name, "its newest generation is missing") from None
+            folder.link(moved.seal.next, folder, layout.manifest(generation + 1))
+            if duplicates.current_generation(folder) == generation:
+                raise damaged(log.name, "another manifest is in its next one's way") from None
+    raise damaged(impulse, f"{place.path} holds no manifest")
+
+
+def _read_only(root: Root, impulse: str) -> Log | None:
+    """Plain lookups, for a store that can't be written. On NFS they can be out of date."""
+    claimed = _read_name(root, impulse)
+    for place in claimed.alternatives() if claimed else ():
+        if root.dir.is_dir(place.path):
+            folder = root.dir.enter(place.path)
+            try:
+                return open_folder(folder, impulse)
+            except Moved as moved:
+                if moved.seal and moved.seal.next:
+                    generation = layout.generations(folder.names())[-1] + 1
+                    log = Log.attach(folder, moved.seal.next, impulse, generation)
+                    log.refresh()
+                    return log
+    return None
+
+
+def retarget(root: Root, place: Place) -> None:
+    """Point the name at `place`, durably, under the name lock."""
+    temp = layout.temp(place.impulse, "link")
+    root.dir.symlink(place.target, temp)
+    root.dir.rename(temp, root.dir, layout.name_link(place.impulse))
+    root.dir.sync(layout.NAMES)
+
+
+def discard(root: Root, place: Place) -> None:
+    """Take a deleted thread out of the tree and free its name. Its bytes wait in `tmp/`."""
+    root.dir.rename(place.path, root.dir, layout.temp(place.impulse, "deleted"))
+    root.dir.sync(place.parent)
+    root.dir.unlink(layout.name_link(place.impulse))
+    with suppress(OSError):
+        if place.area != layout.STALLED:
+            root.dir.rmdir(place.parent)

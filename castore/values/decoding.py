@@ -1,0 +1,182 @@
+"""Bytes back to Python values. This never unpickles, and never imports by a stored name."""
+
+import base64
+from collections import Counter, OrderedDict, defaultdict, deque
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+import msgspec
+
+from castore.errors import Damaged, Error
+from castore.storage.content.packing import STREAM_MIN_BYTES, Encoded
+from castore.storage.content.reading import Reader, Stored
+from castore.values import arrays, registry, scalars
+from castore.values.encoding import DEFAULT_FACTORIES, Foreign
+from castore.values.resources import Resource, Secret
+
+_COLLECTIONS: dict[str, Callable[[Any], Any]] = {
+    "tuple": tuple,
+    "set": set,
+    "frozenset": frozenset,
+    "dict": dict,
+    "counter": Counter,
+    "secret": Secret,
+}
+_MALFORMED = (
+    ValueError,
+    TypeError,
+    LookupError,
+    AttributeError,
+    ArithmeticError,
+    RuntimeError,
+    SyntaxError,  # NumPy's, for some dtypes
+    msgspec.MsgspecError,
+)
+
+
+class Source:
+    """A value's bytes, taken in order without holding them all."""
+
+    def __init__(self, parts: Iterable[bytes | memoryview], size: int) -> None:
+        self._parts = iter(parts)
+        self._rest = memoryview(b"")
+        self.left = size
+
+    def line(self) -> bytes:
+        """The JSON that comes before a packed value's buffers."""
+        found = []
+        for part in self._parts:
+            head, newline, rest = bytes(part).partition(b"\n")
+            found.append(head)
+            if newline:
+                self._rest = memoryview(rest)
+                break
+        text = b"".join(found)
+        self.left -= len(text) + 1
+        return text
+
+    def take(self, size: int) -> Iterator[memoryview]:
+        self.require(size)
+        self.left -= size
+        while size:
+            if not self._rest:
+                self._rest = memoryview(next(self._parts))
+            part, self._rest = self._rest[:size], self._rest[size:]
+            size -= len(part)
+            yield part
+
+    def require(self, size: int) -> None:
+        if type(size) is not int or not 0 <= size <= self.left:
+            raise ValueError("a buffer that runs past the end")
+
+    def fill(self, memory: memoryview) -> None:
+        at = 0
+        for part in self.take(len(memory)):
+            memory[at : at + len(part)] = part
+            at += len(part)
+
+    def finish(self) -> None:
+        """Read to the end, where the value's hash is checked."""
+        if self._rest or any(self._parts):
+            raise ValueError("bytes after the last buffer")
+
+
+def source_of(reader: Reader, stored: Stored) -> Source:
+    large = stored.size >= STREAM_MIN_BYTES
+    return Source(reader.stream(stored) if large else [reader.read(stored)], stored.size)
+
+
+def load(reader: Reader, stored: Stored) -> Any:
+    """The Python value of a stored one."""
+    if stored.value.type == "packed":
+        return _unpack(source_of(reader, stored))
+    return _decode(stored.value.type, reader.read(stored))
+
+
+def decode(plain: Encoded) -> Any:
+    """What `load` will give once `plain` is stored."""
+    if plain.type == "packed":
+        segments = list(plain.segments())
+        return _unpack(Source(segments, sum(map(len, segments))))
+    return _decode(plain.type, b"".join(plain.segments()))
+
+
+def _decode(type: str, data: bytes) -> Any:
+    if type.startswith("serde:"):
+        return Foreign(type.removeprefix("serde:"), data)
+    if type != "json":
+        return data
+    with well_formed:
+        form = msgspec.json.decode(data)
+        return _Builder(Source([], 0)).build(form) if b'{"$":' in data else form
+
+
+def _unpack(source: Source) -> Any:
+    with well_formed:
+        value = _Builder(source).build(msgspec.json.decode(source.line()))
+        source.finish()
+        return value
+
+
+class _WellFormed:
+    """Bytes that match their hash and still make no sense were not written by castore."""
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, _: object, error: BaseException | None, __: object) -> None:
+        if error and isinstance(error, _MALFORMED) and not isinstance(error, Error):
+            raise Damaged(
+                f"a stored value can't be decoded: {error!r:.200}",
+                hint="`castore cat --raw` prints its bytes; an earlier checkpoint may load",
+            ) from error
+
+
+well_formed = _WellFormed()
+
+
+class _Builder:
+    def __init__(self, source: Source) -> None:
+        self._source = source
+
+    def build(self, form: Any) -> Any:
+        if type(form) is list:
+            return [self.build(item) for item in form]
+        if type(form) is not dict:
+            return form
+        if "$" not in form:
+            return {key: self.build(item) for key, item in form.items()}
+        tag = form["$"]
+        if tag in ("bytes", "bytearray", "str", "ndarray", "tensor"):
+            return self._binary(tag, form)
+        inner = self.build(form["v"])
+        if tag in _COLLECTIONS:
+            return _COLLECTIONS[tag](inner)
+        match tag:
+            case "object":
+                return registry.rebuild(form["class"], inner)
+            case "ordereddict":
+                ordered = OrderedDict(inner)
+                vars(ordered).update(self.build(form.get("attrs", {})))
+                return ordered
+            case "defaultdict":
+                return defaultdict(DEFAULT_FACTORIES[form["factory"]], inner)
+            case "deque":
+                return deque(inner, form["maxlen"])
+            case "resource":
+                return Resource(self.build(form["kind"]), inner)
+        return scalars.BY_TAG[tag].decode(inner)
+
+    def _binary(self, tag: str, form: dict[str, Any]) -> Any:
+        source = self._source
+        if "v" in form:
+            data = base64.b64decode(form["v"], validate=True)
+            source, size = Source([data], len(data)), len(data)
+        else:
+            source.require(size := form["size"])
+        if tag in ("ndarray", "tensor"):
+            return arrays.rebuild(tag, self.build(form["layout"]), size, source.fill)
+        data = b"".join(source.take(size))
+        if tag == "str":
+            return data.decode(errors="surrogatepass")
+        return data if tag == "bytes" else bytearray(data)

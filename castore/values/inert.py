@@ -1,0 +1,131 @@
+"""Stored values as plain JSON, to look at. This runs no code of the application or LangGraph."""
+
+import base64
+import math
+import struct
+from contextlib import suppress
+from typing import Any
+
+import msgspec
+from blake3 import blake3
+
+from castore.storage.content.packing import Encoded
+from castore.storage.content.reading import Reader, Stored
+from castore.values.decoding import Source, source_of, well_formed
+from castore.values.encoding import DEPTH_MAX
+
+_SHOWN_BYTES = 256
+_SHOWN_ITEMS = 16
+_ITEM_CODES = {
+    name: code
+    for code, names in {
+        "d": "<f8 float64",
+        "f": "<f4 float32",
+        "e": "<f2 float16",
+        "q": "<i8 int64",
+        "i": "<i4 int32",
+        "B": "|u1 uint8",
+        "?": "|b1 bool",
+    }.items()
+    for name in names.split()
+}
+# LangGraph's msgpack extension codes. 0 to 5 hold a module, a class name and the contents.
+_LAST_OBJECT, _ARRAY, _SNAPSHOT = 5, 6, 7
+
+
+def view(reader: Reader, stored: Stored) -> Any:
+    """A value in the tagged JSON of `docs/format.md`, with large bytes given by size and hash."""
+    kind = stored.value.type
+    if kind == "packed":
+        return _packed(source_of(reader, stored))
+    if kind in ("json", "serde:json", "serde:msgpack") or stored.size <= _SHOWN_BYTES:
+        return view_encoded(Encoded(kind, reader.read(stored)))
+    digest = stored.value.hash or blake3(reader.read(stored)).hexdigest()
+    return {"$": kind, "size": stored.size, "blake3": digest}
+
+
+def view_encoded(plain: Encoded) -> Any:
+    data = b"".join(plain.segments())
+    match plain.type:
+        case "packed":
+            return _packed(Source([data], len(data)))
+        case "json":
+            with well_formed:
+                return msgspec.json.decode(data)
+        case "serde:null":
+            return None
+        case "serde:json" | "serde:msgpack":
+            # A custom serializer may use these names for bytes of its own.
+            with suppress(msgspec.MsgspecError, RecursionError, ValueError, TypeError):
+                codec = msgspec.json if plain.type == "serde:json" else msgspec.msgpack
+                return _foreign(codec.decode(data), 0)
+        case "folder":
+            return {"$": "folder"}
+        case "symlink":
+            return {"$": "symlink", "v": data.decode(errors="backslashreplace")}
+    return _bytes(plain.type, data)
+
+
+def _bytes(tag: str, data: bytes) -> dict[str, Any]:
+    if len(data) <= _SHOWN_BYTES and tag in ("bytes", "serde:bytes"):
+        return {"$": "bytes", "v": base64.b64encode(data).decode()}
+    return {"$": tag, "size": len(data), "blake3": blake3(data).hexdigest()}
+
+
+def _packed(source: Source) -> Any:
+    def walk(form: Any) -> Any:
+        if type(form) is list:
+            return [walk(item) for item in form]
+        if type(form) is not dict:
+            return form
+        if "$" not in form or "size" not in form:
+            return {key: walk(item) for key, item in form.items()}
+        if form["size"] <= 8 * _SHOWN_ITEMS:
+            data = b"".join(source.take(form.pop("size")))
+            return form | {"v": base64.b64encode(data).decode()}
+        whole = blake3()
+        for part in source.take(form["size"]):
+            whole.update(part)
+        return form | {"blake3": whole.hexdigest()}
+
+    with well_formed:
+        return walk(msgspec.json.decode(source.line()))
+
+
+def array_items(form: dict[str, Any]) -> list[Any] | None:
+    """The numbers in a small array's view, if its dtype is a common one."""
+    with suppress(KeyError, TypeError, ValueError, struct.error):
+        code = _ITEM_CODES[form["layout"]["dtype"]]
+        return [item for (item,) in struct.iter_unpack(f"<{code}", base64.b64decode(form["v"]))]
+    return None
+
+
+def _foreign(value: Any, depth: int) -> Any:
+    if depth > DEPTH_MAX:
+        return {"$": "too deep"}
+    if isinstance(value, list | tuple):
+        return [_foreign(item, depth + 1) for item in value]
+    if isinstance(value, dict):
+        if "$" not in value and all(isinstance(key, str) for key in value):
+            return {key: _foreign(item, depth + 1) for key, item in value.items()}
+        return {"$": "dict", "v": _foreign(list(value.items()), depth)}
+    if isinstance(value, msgspec.msgpack.Ext):
+        return _extension(value.code, bytes(value.data), depth + 1)
+    if isinstance(value, bytes):
+        return _bytes("bytes", value)
+    if isinstance(value, float) and not math.isfinite(value):
+        return {"$": "float", "v": repr(value)}
+    return value if isinstance(value, str | int | float | None) else str(value)
+
+
+def _extension(code: int, data: bytes, depth: int) -> Any:
+    with suppress(msgspec.MsgspecError, ValueError, TypeError):
+        match msgspec.msgpack.decode(data):
+            case inner if code == _SNAPSHOT:
+                return _foreign(inner, depth)
+            case [str(module), str(name), inner, *_] if 0 <= code <= _LAST_OBJECT:
+                return {"$": "object", "class": f"{module}.{name}", "v": _foreign(inner, depth)}
+            case [str(dtype), shape, _, bytes(raw)] if code == _ARRAY:
+                layout = {"dtype": dtype, "shape": _foreign(shape, depth)}
+                return _bytes("bytes", raw) | {"$": "ndarray", "layout": layout}
+    return _bytes(f"msgpack extension {code}", data)

@@ -1,0 +1,1 @@
+"""What people are shown, shared by the commands and the report."""

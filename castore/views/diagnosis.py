@@ -1,0 +1,153 @@
+"""What a thread is doing, why, and the command that moves it on."""
+
+from dataclasses import dataclass, field
+from datetime import datetime
+from typing import Any
+
+from castore import units
+from castore.schema import records as r
+from castore.schema.records import Status
+from castore.storage import layout
+from castore.storage.log.manifest import Log
+from castore.storage.root import Root
+from castore.text import command, quoted, shorten
+from castore.threads import claims
+
+_PAYLOAD_MAX_BYTES = 64 * 1024
+
+
+@dataclass(frozen=True)
+class ThreadInfo:
+    """A snapshot of a thread. `cause` says why it is not going on, and `fix` what to type."""
+
+    thread: str
+    status: Status
+    kind: str
+    path: str
+    op: int
+    created: datetime
+    updated: datetime
+    folder: str
+    attempts: int = 0
+    failures: int = 0
+    next_try: datetime | None = None
+    lane: str | None = None
+    after: list[str] = field(default_factory=list)
+    pins: dict[str, int] = field(default_factory=dict)
+    cause: str = ""
+    step: str = ""
+    worker: str = ""
+    traceback: str = ""
+    fix: str = ""
+
+
+def status_of(log: Log) -> Status:
+    """A run whose worker has died is failed, though only the next beat can write that down."""
+    if log.state.status != "running":
+        return log.state.status
+    with log.shared:
+        dead = log.state.status == "running" and not claims.is_claimed(log)
+        return "failed" if dead else log.state.status
+
+
+def info(root: Root, log: Log) -> ThreadInfo:
+    status = status_of(log)
+    state = log.state
+    job = log.get(state.job, r.Stage) if state.job else None
+    target = root.dir.readlink(layout.name_link(log.impulse)) or ""
+    return ThreadInfo(
+        thread=log.name,
+        status=status,
+        kind=state.shape or "plain",
+        path=state.path,
+        op=state.op,
+        created=units.moment(log.header.time),
+        updated=units.moment(state.time),
+        folder=f"{layout.BONDS}/{target.removeprefix('../')}",
+        attempts=state.attempt,
+        failures=state.failures,
+        next_try=None if state.due is None else units.moment(state.due),
+        lane=job.lane if job else None,
+        after=list(job.after) if job else [],
+        pins=dict(state.pins),
+        **_diagnose(root, log, status),
+    )
+
+
+def _diagnose(root: Root, log: Log, status: Status) -> dict[str, Any]:
+    state, name = log.state, log.name
+    retry = command("retry", name) if state.job else command("resolve", name, "--why '<reason>'")
+    if status == "failed" and state.status == "running":
+        return {"cause": "its worker died", "fix": "castore beat --app '<module>'"}
+    if status == "unresolved":
+        cause = f"no handler is registered for {state.path!r}"
+        return {"cause": cause, "fix": "castore beat --app '<module>'"}
+    if status == "waiting":
+        return _diagnose_wait(root, log)
+    if status not in ("failed", "stalled", "held"):
+        return {}
+    record = log.record_at(state.cause) if state.cause else None
+    if isinstance(record, r.Fail):
+        error = record.error
+        cause = f"{error.type}: {error.message}" if error.message else error.type
+        where = {"step": record.step, "worker": record.worker, "traceback": error.traceback}
+        retry = (
+            command("retry", name, f"--step {quoted(record.step)}") if record.recorded else retry
+        )
+        return {"cause": cause, "fix": retry, **where}
+    if isinstance(record, r.Hold) and state.unsettled:
+        slot = next(iter(state.unsettled))
+        step = f"--step {quoted(slot)}"
+        settle = command("resolve", name, step, "--value '<its result, as JSON>' --why '<reason>'")
+        again = command("retry", name, step)
+        return {
+            "cause": record.why,
+            "step": slot,
+            "fix": f"{settle}  # or, to run it again: {again}",
+        }
+    if status == "held" and isinstance(record, r.Note | r.Stage):
+        why = "staged on hold" if isinstance(record, r.Stage) else record.why
+        return {"cause": why, "fix": retry}
+    return {"cause": _graph_error(root, log), "fix": retry}
+
+
+def _graph_error(root: Root, log: Log) -> str:
+    from castore.graphs import lookup
+    from castore.storage.content.reading import (
+        Reader,  # not at the top: `ls` seldom needs to read a value
+    )
+    from castore.values import inert
+
+    reader = Reader(log, root.values)
+    errors = [w for w in lookup.head_signals(log) if w.slot == lookup.ERROR_SLOT]
+    views = [inert.view(reader, reader.locate(w.record, w.key)) for w in errors]
+    views.sort(key=lambda view: "CancelledError" in str(view))  # a sibling's failure did that
+    cause = views[0] if views and isinstance(views[0], str) else "a node failed"
+    return shorten(cause, 4000)
+
+
+def _diagnose_wait(root: Root, log: Log) -> dict[str, Any]:
+    state = log.state
+    asked = [ask for ask in open_asks(log) if not ask.sleep]
+    if asked:
+        gate = quoted(asked[0].slot)
+        fix = f"{command('answer', log.name, '--yes')} {gate}  # or --no, or --value"
+        more = f" (and {len(asked) - 1} more)" if len(asked) > 1 else ""
+        return {"cause": f"asks {asked[0].name!r}{more}{_payload(log, asked[0])}", "fix": fix}
+    if state.due is not None:
+        return {"cause": f"sleeps until {units.show_time(state.due)}"}
+    return {"cause": "interrupted: resume it through the graph"}
+
+
+def _payload(log: Log, ask: r.Ask) -> str:
+    from castore.storage.content.reading import Reader
+    from castore.values import inert
+    from castore.views import rendering
+
+    stored = (reader := Reader(log)).locate(ask, "question")
+    view = inert.view(reader, stored) if stored.size <= _PAYLOAD_MAX_BYTES else "…"
+    return "" if view is None else f": {rendering.compact(view)}"
+
+
+def open_asks(log: Log) -> list[r.Ask]:
+    return [log.get(at, r.Ask) for at in log.state.asked.values()]

@@ -1,0 +1,123 @@
+"""A thread's records as the events that people read in a log."""
+
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
+from datetime import datetime
+
+from castore import units
+from castore.graphs import lookup
+from castore.schema import records as r
+from castore.schema.records import Record
+from castore.storage.log.manifest import Log
+from castore.text import count
+from castore.threads import checkpoints
+
+
+@dataclass(frozen=True)
+class Event:
+    """`checkpoint` says whether `op` is this event's own, rather than the count so far."""
+
+    op: int
+    checkpoint: bool
+    kind: str
+    time: datetime
+    path: str
+    status: str | None
+    name: str
+    summary: str
+    by: str = ""
+    why: str = ""
+    pins: list[str] = field(default_factory=list)
+    keys: list[str] = field(default_factory=list)
+    traceback: str = ""
+    origin: r.Origin | None = None
+
+
+def events(log: Log, records: Iterable[Record]) -> Iterator[tuple[Record, Event]]:
+    for record in records:
+        if described := _describe(record):
+            own = checkpoints.is_listed(record)
+            error = record.error if isinstance(record, r.Fail | r.Step) else None
+            origin = log.header.origin if isinstance(record, r.Header | r.Forked) else None
+            event = Event(
+                op=record.op,
+                checkpoint=own,
+                kind=record.kind,
+                time=units.moment(record.time),
+                path=record.path,
+                status=record.status,
+                name=described[0],
+                summary=_fork(origin) if origin and record.kind == "fork" else described[1],
+                by=getattr(record, "by", ""),
+                why="" if origin else getattr(record, "why", ""),
+                pins=[name for name, op in log.state.pins.items() if own and op == record.op],
+                keys=list(checkpoints.own_entries(record)) if own else [],
+                traceback=error.traceback if error else "",
+                origin=origin,
+            )
+            yield record, event
+
+
+def _fork(origin: r.Origin) -> str:
+    label = f", labelled {origin.label!r}" if origin.label else ""
+    edits = f", editing {', '.join(origin.edits)}" if origin.edits else ""
+    return f"from {origin.thread!r} at {origin.op}{label}{edits}"
+
+
+def _describe(record: Record) -> tuple[str, str] | None:
+    """A record's name and summary; None for those that only keep the books."""
+    match record:
+        case r.Header():
+            return "", "created"
+        case r.Save():
+            return "", _keys(list(record.values))
+        case r.Pin():
+            return record.name, "removed" if record.target is None else f"at {record.target}"
+        case r.Stage():
+            lane = f" in lane {record.lane!r}" if record.lane is not None else ""
+            after = f" after {', '.join(map(repr, record.after))}" if record.after else ""
+            return record.path, f"{'held' if record.status == 'held' else 'staged'}{lane}{after}"
+        case r.Attempt():
+            return str(record.number), f"on {record.worker}"
+        case r.Call():
+            return _describe_call(record)
+        case r.Fail():
+            then = "stalled" if record.due is None else "will be retried"
+            return record.step, f"{record.error.type}: {record.error.message} ({then})"
+        case r.Park():
+            until = f" until {units.show_time(record.due)}" if record.due else ""
+            return "", f"waiting{until}" if record.status == "waiting" else "paused"
+        case r.Node(hidden=False):
+            where = f"in {record.ns}: " if record.ns else ""
+            return record.id, where + _keys([*lookup.channels(record), *record.rebuilt])
+        case r.Writes() if raised := lookup.signals([record]):
+            failed = raised[0].slot == lookup.ERROR_SLOT
+            return record.task_path.rpartition(" ")[2], "failed" if failed else "interrupted"
+        case r.Move():
+            return "", f"to {record.to}"
+        case r.Retried():
+            return ", ".join(record.forget), "discarded, to run again" if record.forget else ""
+        case r.Note() | r.Done():
+            return "", ""
+    return None
+
+
+def _describe_call(record: r.Call) -> tuple[str, str] | None:
+    match record:
+        case r.Step(error=r.Failure() as error):
+            return record.slot, f"failed with {error.type}: {error.message}"
+        case r.Step():
+            tries = f" after {record.tries} tries" if record.tries > 1 else ""
+            took = f"took {units.show_duration(record.work_s)}{tries}"
+            return record.slot, "result given" if record.by else took
+        case r.Ask(deadline=float(deadline)):
+            return record.slot, f"until {units.show_time(deadline)}"
+        case r.Answer(timed_out=True):
+            return record.slot, "woke" if record.name == "sleep" else "timed out"
+        case r.Intent():
+            return (record.slot, "begun") if record.once else None
+    return record.slot, ""
+
+
+def _keys(keys: list[str]) -> str:
+    return ", ".join(keys) if 0 < len(keys) <= 6 else count(len(keys), "key")

@@ -1,0 +1,116 @@
+"""A store's health: what is in flight, what is stuck, and when it last beat."""
+
+from collections import Counter
+from contextlib import suppress
+from dataclasses import dataclass
+from datetime import datetime
+
+from castore import units
+from castore.errors import Damaged, Error
+from castore.heartbeat import ledger
+from castore.heartbeat.agenda import Agenda, Entry, unmet
+from castore.runs.lifecycle import resolutions
+from castore.schema import records as r
+from castore.storage import access, layout
+from castore.storage.log.manifest import Log
+from castore.storage.root import Root
+from castore.storage.tree import survey
+from castore.system import clock
+from castore.text import command
+from castore.views import diagnosis
+
+_NEEDS_HELP = ("failed", "stalled", "held", "unresolved")
+
+
+@dataclass(frozen=True)
+class Stuck:
+    thread: str
+    status: str
+    cause: str
+    fix: str
+
+
+@dataclass(frozen=True)
+class Health:
+    """`counts` has the threads in flight by status; `archived` counts those in `history/`."""
+
+    root: str
+    counts: dict[str, int]
+    archived: int
+    damaged: int
+    last_beat: datetime | None
+    last_beat_age_s: float | None
+    totals: dict[str, int]
+    stuck: list[Stuck]
+    warnings: list[str]
+
+
+def health(root: Root, agenda: Agenda | None = None, *, causes: bool = True) -> Health:
+    with root.explained():
+        agenda = agenda or Agenda(root)
+        entries = [entry for entry in agenda.scan() if entry.state.shelf != "history"]
+        statuses = {entry.impulse: _status(root, entry) for entry in entries}
+        stuck = [Stuck(i, "damaged", e.message, e.hint) for i, e in agenda.problems.items()]
+        stuck += _stuck(root, entries, statuses) if causes else []
+        last, counts = ledger.last_beat(root), Counter(statuses.values())
+        return Health(
+            root=root.path,
+            counts={name: counts[name] for name in r.STATUSES},
+            archived=len(set(survey.impulses(root)) - statuses.keys() - agenda.problems.keys()),
+            damaged=len(agenda.problems),
+            last_beat=units.moment(last.time) if last else None,
+            last_beat_age_s=round(max(0, clock.now() - last.time), 3) if last else None,
+            totals=last.totals if last else {},
+            stuck=stuck,
+            warnings=root.mount.risks,
+        )
+
+
+def _status(root: Root, entry: Entry) -> r.Status:
+    if entry.state.status != "running":
+        return entry.state.status
+    return access.visit(root, entry.impulse, diagnosis.status_of) or "running"
+
+
+def _stuck(root: Root, entries: list[Entry], statuses: dict[str, r.Status]) -> list[Stuck]:
+    found, heads = [], dict[str, Entry]()
+    for entry in entries:
+        now = statuses[entry.impulse]
+        head = entry
+        if entry.lane is not None and now not in r.FINISHED:
+            head = heads.setdefault(entry.lane, entry)
+        try:
+            if entry.has_resolution:
+                access.visit(root, entry.impulse, _check_resolution)
+            if now in _NEEDS_HELP or (now == "waiting" and entry.state.asked):
+                about = access.visit(root, entry.impulse, lambda log: diagnosis.info(root, log))
+                found += (
+                    [Stuck(entry.name, now, about.cause, about.fix)] if about and about.fix else []
+                )
+            elif now == "pending" and (blocker := _blocker(root, entry, head, statuses)):
+                found.append(Stuck(entry.name, now, *blocker))
+        except Error as error:
+            shown = "damaged" if isinstance(error, Damaged) else now
+            found.append(Stuck(entry.name, shown, error.message, error.hint))
+    return found
+
+
+def _check_resolution(log: Log) -> None:
+    with suppress(FileNotFoundError):
+        if log.folder.is_file(layout.RESOLUTION):
+            resolutions.read(log)
+
+
+def _blocker(
+    root: Root, entry: Entry, head: Entry, statuses: dict[str, r.Status]
+) -> tuple[str, str] | None:
+    """What a pending entry waits for, if that will not clear by itself."""
+    if head is not entry and statuses[head.impulse] in ("stalled", "held", "unresolved"):
+        cause = f"behind {head.name!r} in lane {entry.lane!r}, which is {statuses[head.impulse]}"
+        return cause, command("show", head.name)
+    name, state = unmet(root, entry) or ("", "")
+    if state in ("missing", "cancelled", "open", "stalled", "held"):
+        gone = state in ("missing", "cancelled")
+        fix = command("cancel", entry.name) if gone else command("show", name)
+        return f"waits for {name!r}, which is {state}", fix
+    return None

@@ -1,0 +1,148 @@
+"""What must be durable when a call returns, and in which order, beyond changes to one thread."""
+
+import os
+import shutil
+from pathlib import Path
+
+import pytest
+
+import castore
+from castore.storage.tree import removal
+from castore.system import fs
+from tests import faulty
+from tests.helpers import damage, holds
+from tests.storage.test_crashes import CHANGES, bench, big, each_call  # noqa: F401 - `bench` is a fixture
+
+DISPENSABLE = (
+    "tmp/",
+    "objects/",
+    "signals/",
+    "locks/",
+    "beats.jsonl",
+    "counter",
+    "claim.",
+    "diagnosis",
+)
+
+
+@pytest.fixture
+def disk(monkeypatch):
+    os.mkdir("disk")
+    monkeypatch.setattr(fs, "os", double := faulty.FaultyOS("disk"))
+    return double
+
+
+def files(image):
+    return {
+        path: (node.target, content)
+        for path, node, content in image
+        if not any(f"/{part}" in path for part in DISPENSABLE)
+    }
+
+
+def assert_all_is_durable(disk):
+    live, durable = files(disk.image(disk.unsynced(), data=True)), files(disk.image())
+    assert [path for path in live if live[path] != durable.get(path)] == []
+
+
+def cuts_during(disk, change):
+    """Yield a store for each way that a power cut during `change` could leave it."""
+    images = set()
+
+    def cut(call, args):
+        if call in faulty.WRITES:
+            pending = disk.unsynced()
+            images.update(disk.image(kept) for kept in ([], pending, *([c] for c in pending[-4:])))
+
+    disk.before = cut
+    change()
+    cut("fsync", ())
+    assert_all_is_durable(disk)
+    fs.os = faulty.NoSyncOS()
+    for image in images:
+        faulty.write_image(image, "image")
+        yield Path("image/store")
+        shutil.rmtree("image")
+
+
+@pytest.mark.parametrize("name", CHANGES)
+def test_all_that_a_change_made_is_durable_on_return(bench, name):  # noqa: F811
+    (test := bench(name)).change()
+    assert_all_is_durable(test.disk)
+
+
+def test_deleted_and_pruned_bytes_do_not_come_back(disk):
+    store = castore.Store("disk/store")
+    for name in ("deleted", "pruned"):
+        store.thread(name).save({"v": f"MARKER {name}"})
+        store.thread(name).save({})
+    store.prune(["pruned"], keep_last=1)
+    faulty.write_image(disk.image(), "after prune")
+    store.thread("deleted").delete()
+    faulty.write_image(disk.image(), "after delete")
+    assert not holds("after prune", "MARKER pruned")
+    assert not holds("after delete", "MARKER")
+
+
+def test_making_a_store(disk):
+    for root in cuts_during(disk, lambda: castore.Store("disk/store")):
+        castore.Store(root).thread("t").save({})
+        assert (root / "bonds/checkpoints/stalled").is_dir()
+
+
+@pytest.mark.parametrize("lost", ["checkpoints", "history"])
+def test_folders_that_a_copy_dropped(disk, lost):
+    store = castore.Store("disk/store")
+    store._root.dir.remove(lost)
+    disk.sync_everything()
+    store._root.restore_folders()
+    assert_all_is_durable(disk)
+
+
+def test_a_resolution_file_does_not_come_back_for_a_graphs_next_turn(disk):
+    store = castore.Store("disk/store")
+    store.stage("job", thread="t")
+    store._root.dir.write_new("threads/t/resolution", b"")
+    disk.sync_everything()
+    with store._root.tidy_lock(shared=True):
+        assert store.beat().resolved == 1
+    assert not any(path.endswith("resolution") for path in files(disk.image()))
+
+
+@pytest.mark.parametrize("fault", ["line", "blob", "missing blob", "names"])
+def test_a_repair_destroys_no_byte_wherever_it_is_cut(disk, fault):
+    store = castore.Store("disk/store")
+    for n in (1, 2):
+        store.thread("t").save(big(n))
+    tree, blob = store._root.dir, f"threads/t/blobs/{os.listdir('disk/store/bonds/objects')[0]}"
+    if fault in ("line", "blob"):
+        with tree.open(blob if fault == "blob" else "threads/t/manifest.jsonl", fs.UPDATE) as file:
+            file.write(file.stat().st_size - 60, b"EVIDENCE")
+    else:
+        tree.remove("threads" if fault == "names" else blob)
+    disk.sync_everything()
+    for root in cuts_during(disk, lambda: store.verify(repair=True)):
+        assert holds(root, "EVIDENCE") == (fault in ("line", "blob"))
+        cut = castore.Store(root)
+        cut.verify(repair=True)
+        assert damage(cut) == []
+        assert len(cut.thread("t").history()) == 2 - (fault in ("line", "blob"))
+
+
+@pytest.mark.parametrize(("name", "tidy"), [("stall", False), ("prune with no blobs", True)])
+def test_finishing_what_a_killed_process_began_is_itself_safe_to_cut(bench, name, tidy):  # noqa: F811
+    for test, after, _, _ in each_call(
+        bench, name, {"fsync", "link"}, lambda test: test.disk.kill()
+    ):
+        store, images = castore.Store(test.top / "store"), set()
+
+        def cut(*_, disk=test.disk, images=images):
+            images.update([disk.image(), *(disk.image([change]) for change in disk.unsynced())])
+
+        test.disk.before = cut
+        assert store.thread("t").exists
+        if tidy:
+            removal.clear_temp(store._root)
+        cut()
+        for image in images:
+            test.check(image, after, [], returned=False)
