@@ -11,7 +11,7 @@ from castore.storage import access
 from castore.storage.content.reading import Reader
 from castore.storage.log.manifest import Log
 from castore.storage.root import Root
-from castore.threads import checkpoints
+from castore.threads import checkpoints, kind
 from castore.values import decoding
 
 T = TypeVar("T")
@@ -28,7 +28,7 @@ class Checkpoint:
         self.time: datetime = units.moment(record.time)
         self.id: str | None = record.id if isinstance(record, r.Node) else None
         self.step: str | None = record.slot if isinstance(record, r.Call) else None
-        self.pins: list[str] = [name for name, op in log.state.pins.items() if op == record.op]
+        self.pins: list[str] = checkpoints.pins_at(log, record.op)
         self._root = root
         self._where = (log.header.id, log.generation, record.at)
 
@@ -39,7 +39,9 @@ class Checkpoint:
         return self.load([key])[key]
 
     def __contains__(self, key: object) -> bool:
-        return key in self.keys()
+        if not isinstance(key, str):
+            return False
+        return self._read(lambda log, record: key in checkpoints.entries(log, record))
 
     def __iter__(self) -> Iterator[str]:
         return iter(self.keys())
@@ -61,8 +63,13 @@ class Checkpoint:
                     f"thread {self.thread!r} has been deleted since its history was listed",
                     hint="list the new thread's history",
                 )
-            same = log.generation == generation
-            return work(log, log.record_at(at) if same else checkpoints.find(log, self.op))
+            record = (
+                log.record_at(at)
+                if log.generation == generation
+                else checkpoints.find(log, self.op)
+            )
+            self._where = (incarnation, log.generation, record.at)
+            return work(log, record)
 
         return access.existing(self._root, self.thread, find)
 
@@ -76,5 +83,7 @@ def load_state(
             hint="use graph.get_state(config); `castore show` prints them without the graph",
         )
     reader = Reader(log, root.values)
-    found = checkpoints.select(log, checkpoints.entries(log, record), keys)
-    return {key: decoding.load(reader, reader.locate(*entry)) for key, entry in found.items()}
+    found = kind.select(log, checkpoints.entries(log, record), keys)
+    # Every record is read first. What is left is in blobs, which stay in place through a prune.
+    located = {key: reader.locate(*entry) for key, entry in found.items()}
+    return {key: decoding.load(reader, stored) for key, stored in located.items()}

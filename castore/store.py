@@ -103,14 +103,7 @@ class Store:
     def _run(
         self, handler: Handler[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any], thread: str
     ) -> Any:
-        request = self._request(handler, args, kwargs, thread)
-        attempts.require_no_loop(request.handler)
-        started = attempts.start_now(request)
-        if isinstance(started, attempts.Finished):
-            return request.handler._result(self._root, thread, started.result)
-        return request.handler._result(
-            self._root, thread, attempts.execute(started, request.handler)
-        )
+        return attempts.run_now(self._request(handler, args, kwargs, thread))
 
     @overload
     async def arun(
@@ -122,17 +115,12 @@ class Store:
     ) -> T: ...
     async def arun(self, handler: Any, /, *args: Any, thread: str, **kwargs: Any) -> Any:
         """As `run`, in the running event loop. A sync handler runs in a thread."""
-        from asyncio import to_thread
+        from castore.system.offloading import in_default_pool, offload
 
-        if not as_handler(handler)._is_async:
-            return await to_thread(self.run, handler, *args, thread=thread, **kwargs)
-        request = self._request(handler, args, kwargs, thread)
-        started = await to_thread(attempts.start_now, request)
-        if isinstance(started, attempts.Finished):
-            result = started.result
-        else:
-            result = await attempts.aexecute(started, request.handler)
-        return await to_thread(request.handler._result, self._root, thread, result)
+        handler = as_handler(handler)
+        if not handler._is_async:
+            return await in_default_pool(self._run, handler, args, kwargs, thread)
+        return await attempts.arun_now(await offload(self._request, handler, args, kwargs, thread))
 
     def stage(
         self,
@@ -236,7 +224,7 @@ class Store:
         """Check every byte of those threads, or of the store. No findings means all is well."""
         from castore.upkeep.verifying import Verifier
 
-        return list(Verifier(self._root, repair=repair).run(_names(threads)))
+        return Verifier(self._root, repair=repair).run(_names(threads))
 
     def prune(
         self,

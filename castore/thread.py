@@ -1,7 +1,6 @@
 """A handle on one thread."""
 
 import os
-import threading
 from collections.abc import Callable, Iterable, Mapping
 from itertools import islice
 from typing import Any, TypeVar
@@ -15,12 +14,14 @@ from castore.schema import records as r
 from castore.storage import access, config, layout
 from castore.storage.content.packing import Encoded
 from castore.storage.content.reading import Reader
+from castore.storage.log.commit import Unborn
 from castore.storage.log.manifest import Log
 from castore.storage.root import Root
 from castore.storage.tree import removal
 from castore.text import choices_hint
-from castore.threads import checkpoints, files, forks, retention, saving
+from castore.threads import checkpoints, claims, files, forks, retention, saving
 from castore.threads.claims import Claim
+from castore.threads.kind import newest_first
 from castore.views import diagnosis
 from castore.views.diagnosis import ThreadInfo
 from castore.views.questions import Question, open_questions
@@ -38,10 +39,7 @@ class Thread:
         self._root = root
         self._impulse = layout.impulse_of(name)
         self._keep_last = None if keep_last is None else config.positive(keep_last, "keep_last")
-        self._seen: saving.Head | None = None
-        self._renewed: set[str] = set()  # keys that `load` has fetched again
-        self._reported: set[str] = set()  # keys found stale: giving max_age again renews them
-        self._mutex = threading.RLock()
+        self._seen = saving.Seen()
 
     def __repr__(self) -> str:
         return f"<thread {self.name!r} in {self._root.path}>"
@@ -59,7 +57,7 @@ class Thread:
     @property
     def status(self) -> r.Status:
         """One of the statuses in the manual; `open` for a thread that has not been written yet."""
-        return self._if_any(diagnosis.status_of, "open")
+        return self._if_any(claims.status_of, "open")
 
     @property
     def questions(self) -> list[Question]:
@@ -101,26 +99,14 @@ class Thread:
         if pin is not None:
             saving.check_pin(pin)
 
-        def write(log: Log | None) -> tuple[Checkpoint, r.State]:
-            if log is None and self._seen not in (None, saving.NO_HEAD):
-                raise saving.moved_head(self.name)
-            log = log or access.create(self._root, self.name)[0]
-            record = saving.save(
-                self._root,
-                log,
-                encoded,
-                expected=self._seen,
-                pin=pin,
-                ages=ages,
-                renewed=self._renewed | self._reported & ages.keys(),
-            )
-            self._seen, self._renewed, self._reported = (log.header.id, record.op), set(), set()
-            return Checkpoint(self._root, log, record), log.state
+        def write(log: Log | None) -> tuple[Log, r.Save]:
+            log = log or Unborn(self._root, self.name)
+            return saving.save(self._root, log, encoded, self._seen, pin, ages)
 
-        with self._mutex:
-            checkpoint, state = access.using(self._root, self.name, write)
+        log, record = access.using(self._root, self.name, write)
+        checkpoint = Checkpoint(self._root, log, record)
         if self._keep_last:
-            retention.keep_up(self._root, self.name, state, self._keep_last)
+            retention.keep_up(self._root, self.name, log.state, self._keep_last)
         return checkpoint
 
     def load(
@@ -142,19 +128,18 @@ class Thread:
                 raise access.no_such_thread(self._root, self.name)
             record = log and (checkpoints.head(log) if at is None else checkpoints.find(log, at))
             if not log or not record:
-                self._seen = saving.NO_HEAD
+                self._seen.read = saving.NO_HEAD
                 return None, []
             state = load_state(self._root, log, record, wanted)
-            if at is None or self._seen is None:
+            if at is None or self._seen.is_blank:
                 plain = at is None and isinstance(record, r.Save)
-                self._seen = (log.header.id, record.op) if plain else saving.head_of(log)
+                self._seen.read = (log.header.id, record.op) if plain else saving.head_of(log)
             return state, saving.stale_keys(record, state)
 
-        with self._mutex:
-            state, stale = access.using(self._root, self.name, read)
-            self._reported.update(stale)
-            fetched = self._refreshed(stale, refresh)
-            self._renewed.update(fetched)
+        state, stale = access.using(self._root, self.name, read)
+        self._seen.reported.update(stale)
+        fetched = self._refreshed(stale, refresh)
+        self._seen.renewed.update(fetched)
         return state and state | fetched
 
     def _refreshed(self, stale: list[str], refresh: Refresh | None) -> dict[str, Any]:
@@ -200,9 +185,7 @@ class Thread:
         """The checkpoints, newest first."""
 
         def read(log: Log) -> list[Checkpoint]:
-            records = islice(
-                checkpoints.newest_first(log), limit and config.positive(limit, "limit")
-            )
+            records = islice(newest_first(log), limit and config.positive(limit, "limit"))
             return [Checkpoint(self._root, log, record) for record in records]
 
         return self._if_any(read, [])
@@ -245,7 +228,7 @@ class Thread:
         def read(log: Log) -> Any:
             if log.state.status not in r.FINISHED:
                 raise UsageError(
-                    f"thread {self.name!r} is {diagnosis.status_of(log)}, so it has no result",
+                    f"thread {self.name!r} is {claims.status_of(log)}, so it has no result",
                     hint="wait until its status is done or resolved",
                 )
             return outcomes.recorded_result(self._root, log)
@@ -282,8 +265,7 @@ class Thread:
 
     def delete(self) -> bool:
         """Remove the thread and every byte that only it holds. False if there was none."""
-        with self._mutex:
-            self._seen = None
-            return access.retrying(
-                self._root, self.name, lambda: removal.delete(self._root, self._impulse)
-            )
+        self._seen = saving.Seen()
+        return access.retrying(
+            self._root, self.name, lambda: removal.delete(self._root, self._impulse)
+        )

@@ -7,6 +7,7 @@ may be kept or lost, in any order. It can also fail a call, or kill the caller a
 
 import errno
 import fcntl
+import itertools
 import os
 import threading
 from contextlib import suppress
@@ -14,6 +15,7 @@ from pathlib import Path
 
 WRITES = {"pwrite", "fsync", "mkdir", "symlink", "link", "rename", "unlink", "rmdir", "ftruncate"}
 READS = {"open", "pread", "stat", "fstat", "readlink", "listdir"}
+PAGE = 4096
 
 
 class Killed(BaseException):
@@ -161,10 +163,22 @@ class FaultyOS:
     def unsynced(self):
         return [change for change in self._changes if not change.synced]
 
+    def tears(self, write):
+        """An image for each choice of the pages of a write that is under way."""
+        fd, data, at = write
+        starts = [at, *range(at + PAGE - at % PAGE, at + len(data), PAGE), at + len(data)]
+        pages = [data[a - at : b - at] for a, b in itertools.pairwise(starts)]
+        for kept in itertools.product([False, True], repeat=len(pages)):
+            left = b"".join(
+                p if keep else bytes(len(p)) for p, keep in zip(pages, kept, strict=True)
+            )
+            for sized in {left, left.rstrip(b"\0")}:  # the new size may have been written, or not
+                yield self.image(tear=(fd, sized, at))
+
     def image(self, kept=(), data=False, tear=None):
         """What is left if only the `kept` unsynced changes, and maybe unsynced data, survive.
 
-        `tear` is the arguments of a write that is under way, and of which half survives.
+        `tear` is the arguments of a write that is under way, as it survives.
         """
         chosen, todo = set(), [*kept, *(change for change in self._changes if change.synced)]
         while todo:
@@ -182,7 +196,7 @@ class FaultyOS:
                 if node:
                     content = node.data if data else node.durable
                     if node is torn and tear[2] >= len(content):
-                        content = overlay(content, tear[2], bytes(tear[1][: len(tear[1]) // 2]))
+                        content = overlay(content, tear[2], bytes(tear[1]))
                     yield f"{path}{name}", node, content
                     yield from walk(node, f"{path}{name}/")
 

@@ -14,7 +14,7 @@ from itertools import count
 
 import castore
 import castore.langgraph
-from castore.graphs import lookup
+from castore.graphs import writing
 from tests.helpers import die
 from tests.langgraph.test_saver import build
 
@@ -45,7 +45,7 @@ def is_killed(root, work, rng):
         def slowed(write):
             return lambda *a, **k: (time.sleep(rng.choice([0, 0.005])), write(*a, **k))[1]
 
-        lookup.put_node, lookup.put_writes = slowed(lookup.put_node), slowed(lookup.put_writes)
+        writing.put_node, writing.put_writes = slowed(writing.put_node), slowed(writing.put_writes)
         store, commits, last = castore.Store(root), count(), rng.randrange(12)
         store._root.on_commit = lambda _: next(commits) >= last and die()
         work(store)

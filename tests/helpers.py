@@ -1,6 +1,7 @@
 """Small tools for tests, and for the programs that tests run."""
 
 import contextlib
+import fcntl
 import json
 import os
 import shutil
@@ -83,7 +84,7 @@ def reopen(store):
 
 
 def configure(store, text):
-    (bonds(store) / "config.toml").write_text(f"format = 1\n{text}\n")
+    (bonds(store) / "config.toml").write_text(f"format = 2\n{text}\n")
     return reopen(store)
 
 
@@ -144,3 +145,11 @@ def needs_root():
     import pytest
 
     return pytest.mark.skipif(os.geteuid() != 0, reason="needs root")
+
+
+@contextlib.contextmanager
+def backup_running(store):
+    """Hold the tidy lock as the rsync recipe does."""
+    with open(bonds(store) / "tidy.lock") as file:
+        fcntl.flock(file, fcntl.LOCK_SH)
+        yield

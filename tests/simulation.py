@@ -199,6 +199,7 @@ class Model:
             assert store.beat([self.job]).problems == []
         assert os.listdir(f"{store.root}/bonds/checkpoints") == ["stalled"]
         assert os.listdir(f"{store.root}/bonds/tmp") == []
+        assert os.listdir(f"{store.root}/bonds/writing") == []
         assert not store.verify()
         assert (store.thread("count").load() or {"n": 0})["n"] >= self.count
         for name in set(self.staged) - self.overridden:
@@ -219,7 +220,7 @@ def simulate(seed, rounds=12):
     ):
         world.time = os.stat(world.root).st_mtime // 1
         with open(f"{castore.Store(world.root).root}/bonds/config.toml", "w") as config:
-            config.write('format = 1\n[heartbeat]\nquiet_after = "20s"\n')
+            config.write('format = 2\n[heartbeat]\nquiet_after = "20s"\n')
         model = Model(world)
         world.run(
             [model.worker] * 3

@@ -100,7 +100,7 @@ def test_the_references_name_everything():
         ]
         assert rows
         assert [option for option in options if f"`{option}`" not in rows] in ([], ["--json"])
-    for kind in records.AnyRecord.__args__:
+    for kind in records.KINDS:
         (row,) = re.findall(
             rf"(?m)^\| (?:`\w+`, )*`{kind.__struct_config__.tag}`[^|]*\|([^|]*)\|.*\|$",
             page("format.md"),

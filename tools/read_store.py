@@ -20,11 +20,18 @@ class Thread:
         folder = Path(folder)
         path = max(folder.glob("manifest*.jsonl"), key=self._rank)
         self.blobs = folder / path.name.replace("manifest", "blobs").removesuffix(".jsonl")
+        if not self.blobs.is_dir():  # format 2, in a copy that has lost its symlinks
+            self.blobs = folder / "all-blobs"
         self.records, self._lines, self._cache = {}, {}, {}
+        previous = ""
         for number, line in enumerate(path.read_bytes().split(b"\n")[:-1], 1):
             body = line.rpartition(b',"sum":')[0]
             if line == body + b',"sum":"%s"}' % blake3(body).hexdigest(8).encode():
                 record = json.loads(line)
+                if "group" in record and record["prev"] != previous:
+                    print(f"line {number} follows a lost one in its group", file=sys.stderr)
+                    continue
+                previous = record["sum"]
                 self.records[record.get("at", 0)] = record
                 self._lines[record.get("at", 0)] = line.decode()
             elif not line.endswith(b"!"):

@@ -17,8 +17,9 @@ from castore.storage.content.reading import Reader
 from castore.storage.log.manifest import Log
 from castore.storage.root import Root
 from castore.text import command, printable, to_json
-from castore.threads import checkpoints
+from castore.threads import checkpoints, claims
 from castore.threads.files import FILE_TYPES
+from castore.threads.kind import select
 from castore.values import inert
 from castore.views import diagnosis, rendering
 from castore.views.diffing import Change
@@ -172,11 +173,11 @@ def cat(thread: str, key: str, at: str | None, raw: bool, as_json: bool) -> None
         found = checkpoints.entries(log, record)
         if key == "result" and key not in found and log.state.job and at is None:
             raise NotFound(
-                f"thread {thread!r} is {diagnosis.status_of(log)}, and has no result",
+                f"thread {thread!r} is {claims.status_of(log)}, and has no result",
                 hint=f"`{command('show', thread)}` shows where it stands",
             )
         if key in found or raw:
-            stored = reader.locate(*checkpoints.select(log, found, [key])[key])
+            stored = reader.locate(*select(log, found, [key])[key])
             if raw or (stored.value.type in (*FILE_TYPES, "bytes") and not as_json):
                 if started:
                     raise Conflict(

@@ -37,7 +37,7 @@ def verify(threads: tuple[str, ...], repair: bool, apps: tuple[str, ...], as_jso
         app = App(apps) if apps else None
     with output.progress("verifying") as advance:
         verifier = Verifier(root, repair=repair, progress=advance)
-        findings = list(verifier.run(only))
+        findings = verifier.run(only)
     left = [each for each in findings if each.level == "damage"]
     if repair and left:  # the verdict is that of a second look
         left = [each for each in Verifier(root, repair=False).run(only) if each.level == "damage"]

@@ -6,12 +6,13 @@ from datetime import datetime
 from typing import NamedTuple
 
 from castore.errors import Conflict, UsageError
-from castore.graphs import lookup
+from castore.graphs import lookup, writing
 from castore.schema.records import Node, Writes
 from castore.storage import access
 from castore.storage.content.packing import Encoded
-from castore.storage.log.manifest import Log
+from castore.storage.log.manifest import Log, Moved
 from castore.storage.root import Root
+from castore.storage.tree import creation
 from castore.text import command
 
 
@@ -69,11 +70,10 @@ class _Import(NamedTuple):
 
     def run(self, log: Log | None) -> None:
         """A new thread appears whole or not at all."""
-        made = False
-        if log is None:
-            log, made = access.create(self.root, self.source.name, self._add)
-        if not made:
+        if log:
             self._add(log)
+        elif not creation.assemble(self.root, self.source.name, lambda draft, _: self._add(draft)):
+            raise Moved  # another writer has just made it
 
     def _add(self, log: Log) -> None:
         lookup.require_graph(log)
@@ -98,11 +98,11 @@ class _Import(NamedTuple):
         node = incoming.node
         if is_new:
             parent = lookup.node(log, node.ns, node.parent) if node.parent else None
-            lookup.put_node(self.root, log, node, incoming.values, parent)
+            writing.put_node(self.root, log, node, incoming.values, parent)
             self.report.checkpoints += 1
         known = {(write.task, write.key) for write in lookup.pending(log, node.ns, node.id)}
         for record, encoded in incoming.writes:
             if fresh := {key: p for key, p in encoded.items() if (record.task, key) not in known}:
                 record.time = node.time
-                lookup.put_writes(self.root, log, record, fresh)
+                writing.put_writes(self.root, log, record, fresh)
                 self.report.writes += len(fresh)

@@ -17,7 +17,7 @@ import msgspec
 from msgspec.structs import replace
 
 from castore.errors import StorageError, UsageError
-from castore.graphs import lookup
+from castore.graphs import lookup, writing
 from castore.graphs.importing import Incoming, Source, time_of
 from castore.schema.records import Writes
 from castore.storage.content.packing import Encoded
@@ -82,7 +82,7 @@ def _fetch(database: sqlite3.Connection, task_path: str, thread: Any, ns: str, i
         frame = codec.decode(blob, type=dict[str, msgspec.Raw])
         values = codec.decode(frame.pop("channel_values"), type=dict[str, msgspec.Raw])
         metadata = json.loads(metadata_json or "{}")
-        node = lookup.new_node(ns, id, parent, metadata, values)
+        node = writing.new_node(ns, id, parent, metadata, values)
         node.time = time_of(codec.decode(frame["ts"]))
         frame.pop("id", None)
         encoded = {

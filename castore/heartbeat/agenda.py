@@ -12,6 +12,7 @@ from castore.storage.log import lines
 from castore.storage.log.manifest import Log, damaged
 from castore.storage.root import Root
 from castore.storage.tree import duplicates, placement, survey
+from castore.system import shelter
 
 
 @dataclass(slots=True)
@@ -40,6 +41,7 @@ class Agenda:
         self.strays: dict[str, list[Place]] = {}  # in the tree, but no thread has that name
         self.problems: dict[str, Error] = {}
 
+    @shelter.sheltered
     def scan(self) -> list[Entry]:
         """Every entry, in staging order."""
         listed: dict[str, list[Place]] = {}
@@ -123,7 +125,7 @@ class Agenda:
             after=job.after if job else [],
             settled=in_place and diagnosed and wanted[0] == folder,
             has_resolution=layout.RESOLUTION in files,
-            stamp=(manifest, log.size, log.file.stat().st_mtime_ns),
+            stamp=(manifest, log.tip.size, log.file.stat().st_mtime_ns),
         )
 
 

@@ -11,15 +11,18 @@ from castore.heartbeat import ledger, tickets, tidying
 from castore.heartbeat.agenda import Agenda, Entry, unmet
 from castore.heartbeat.app import App, OnStall
 from castore.heartbeat.ledger import BeatReport
-from castore.runs.lifecycle import attempts, outcomes, resolutions
+from castore.runs.lifecycle import outcomes, resolutions, starting
 from castore.schema import records as r
+from castore.schema import status
 from castore.storage import access
+from castore.storage.log.commit import commit
 from castore.storage.log.manifest import Log
 from castore.storage.root import Root
-from castore.storage.tree.counter import counter
-from castore.system import clock, host
+from castore.storage.tree import counter
+from castore.system import clock, host, shelter
 from castore.text import storable
 from castore.threads import claims
+from castore.threads.claims import Lease
 from castore.units import show_duration
 from castore.views import diagnosis
 
@@ -53,10 +56,8 @@ class Heartbeat:
         started, now = time.perf_counter(), clock.now()
         self._began = now
         with self.root.explained():
-            with counter(self.root) as count:
-                report = self._report = BeatReport(count.beat)
-                horizon = count.seq
-                count.set(count.beat + 1, count.seq)
+            number, horizon = counter.next_beat(self.root)
+            report = self._report = BeatReport(number)
             self._collect()
             scanned = self.agenda.scan()
             lanes = self.agenda.lanes()  # first, so that an entry in trouble keeps its place
@@ -102,11 +103,16 @@ class Heartbeat:
     def _take_resolution(self, log: Log) -> None:
         self._report.resolved += resolutions.take(self.root, log)
 
+    @shelter.sheltered
     def _reap(self, log: Log) -> None:
         if claims.is_claimed(log):
             return
-        with suppress(Busy), attempts.leased(self.root, log) as lease:
-            outcomes.record_death(self.root, log)
+        lease = Lease(self.root, log.name)
+        try:
+            with suppress(Busy):
+                lease.take(log)
+                outcomes.record_death(self.root, log)
+        finally:
             lease.release()
 
     def _has_failed_too_long(self, state: r.State, now: float) -> bool:
@@ -117,15 +123,18 @@ class Heartbeat:
 
     def _stall(self, log: Log, now: float) -> None:
         why = f"failing for over {show_duration(self.root.config.stall_after or 0)}"
-        record = r.Stall(by=host.worker(), why=why, status="stalled")
-        access.commit(
-            self.root, log, lambda s: record if self._has_failed_too_long(s, now) else None
-        )
+
+        def decide(log: Log) -> r.Stall | None:
+            if not self._has_failed_too_long(log.state, now):
+                return None
+            return status.mark(r.Stall(by=host.worker(), why=why), log.state, "fail too long")
+
+        commit(self.root, log, decide)
 
     def _dispatch(
         self, entries: list[Entry], lanes: dict[str, deque[str]], now: float, waiting: bool
     ) -> None:
-        todo = [e for e in entries if attempts.is_due(e.state, now) and not self._is_ours(e)]
+        todo = [e for e in entries if starting.is_due(e.state, now) and not self._is_ours(e)]
         todo = [entry for entry in todo if self._has_handler(entry)]
         while True:
             todo = [entry for entry in todo if not self._start(entry, lanes, now)]
@@ -146,13 +155,15 @@ class Heartbeat:
             return True
         self._report.unresolved += 1
 
-        def flag(state: r.State) -> r.Unresolved | None:
+        def flag(log: Log) -> r.Unresolved | None:
+            state, seen = log.state, entry.state
+            if (state.status, state.op, state.time) != (seen.status, seen.op, seen.time):
+                return None
             why = storable(f"no handler for {state.path!r}")
-            record = r.Unresolved(by=host.worker(), why=why, status="unresolved")
-            return record if state == entry.state else None
+            return status.mark(r.Unresolved(by=host.worker(), why=why), state, "lack a handler")
 
-        if entry.state.status != "unresolved":
-            self._act(entry, lambda log: access.commit(self.root, log, flag))
+        if status.allows(entry.state, "lack a handler"):
+            self._act(entry, lambda log: commit(self.root, log, flag))
         return False
 
     def _start(self, entry: Entry, lanes: dict[str, deque[str]], now: float) -> bool:
@@ -229,6 +240,7 @@ class Heartbeat:
             same = (state.status, state.attempt) == ("stalled", entry.state.attempt)
             return same and not state.notified
 
+        @shelter.sheltered
         def mark(log: Log) -> None:
             with log.exclusive:
                 if is_owed(log):

@@ -7,7 +7,7 @@ import msgspec
 
 from castore.storage import layout
 from castore.storage.root import Root
-from castore.system import fs
+from castore.system import fs, shelter
 
 _FILE_MAX_BYTES = 256 * 1024
 _LINE_MAX_BYTES = 4096
@@ -45,6 +45,7 @@ def counts_of(report: BeatReport) -> dict[str, int]:
     return {name: count for name, count in counts.items() if count}
 
 
+@shelter.sheltered
 def append(root: Root, line: Line) -> None:
     """Add a line, with totals carried on from the last. A full file loses its older half."""
     with root.dir.open(layout.BEATS, fs.UPDATE | fs.CREATE) as file:
@@ -63,6 +64,7 @@ def append(root: Root, line: Line) -> None:
         file.unlock()
 
 
+@shelter.sheltered
 def last_beat(root: Root) -> Line | None:
     try:
         with root.dir.open(layout.BEATS) as file:

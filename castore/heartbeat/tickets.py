@@ -6,11 +6,12 @@ from typing import Any, NamedTuple, TypeVar
 
 from castore.errors import Conflict
 from castore.heartbeat.app import App
-from castore.runs.lifecycle import attempts, staging
+from castore.runs.lifecycle import attempts, staging, starting
 from castore.runs.replay.run import Run, pausing
 from castore.storage import access
 from castore.storage.log.manifest import Log
 from castore.storage.root import Root
+from castore.threads.claims import Lease
 
 T = TypeVar("T")
 
@@ -41,29 +42,32 @@ def attempt(root: Root, app: App, ticket: Ticket) -> str:
         except Exception as error:
             failure = error
 
-    def start(log: Log | None) -> Run | None:
-        if log is None:
-            return None
-        return attempts.start_due(root, log, ticket.id, ticket.attempt, ticket.due_by)
+    def work(lease: Lease) -> str:
+        def start(log: Log | None) -> Run | None:
+            if log is None:
+                return None
+            return starting.start_due(root, log, lease, ticket.id, ticket.attempt, ticket.due_by)
 
-    run = access.using(root, ticket.name, start)
-    if run is None:
-        return SKIPPED
-    try:
-        attempts.execute(run, handler, failure)
-    except KeyboardInterrupt:
-        raise
-    except BaseException as error:  # it is on the entry now, unless it could not be written
-        if run.log.state.status == "running" and not isinstance(run.fatal or error, Conflict):
-            raise run.fatal or error from None
-    return run.log.state.status
+        run = access.using(root, ticket.name, start)
+        if run is None:
+            return SKIPPED
+        try:
+            attempts.execute(run, handler, failure)
+        except KeyboardInterrupt:
+            raise
+        except BaseException as error:  # it is on the entry now, unless it could not be written
+            if run.state.status == "running" and not isinstance(run.fatal or error, Conflict):
+                raise run.fatal or error from None
+        return run.state.status
+
+    return attempts.claimed(root, ticket.name, work)
 
 
 def _is_ready(root: Root, handler: attempts.AnyHandler, ticket: Ticket) -> bool:
     arguments = access.existing(
         root, ticket.name, lambda log: staging.recorded_arguments(root, log)
     )
-    return attempts.is_ready(handler, arguments)
+    return starting.is_ready(handler, arguments)
 
 
 class Inline(Executor):

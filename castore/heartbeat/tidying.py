@@ -13,8 +13,8 @@ from castore.storage.config import Config
 from castore.storage.layout import Place
 from castore.storage.log.manifest import Log, damaged
 from castore.storage.root import Root
-from castore.storage.tree import names, placement, removal, survey
-from castore.system import clock
+from castore.storage.tree import names, placement, survey, sweeping
+from castore.system import clock, shelter
 from castore.text import to_json
 from castore.threads import claims
 from castore.views import diagnosis
@@ -29,6 +29,7 @@ def shelf_for(state: r.State, config: Config, now: float) -> r.Shelf:
     return "history" if quiet or state.shelf == "history" else "agenda"
 
 
+@shelter.sheltered
 def tidy(root: Root, agenda: Agenda) -> Counter[str]:
     """Returns how many threads reached each shelf. While a backup runs, nothing is done."""
     moved: Counter[str] = Counter()
@@ -41,7 +42,7 @@ def tidy(root: Root, agenda: Agenda) -> Counter[str]:
                 moved[_shelve(root, agenda, entry) or ""] += 1
         for impulse, places in agenda.strays.items():
             _clear_stray(root, agenda, impulse, places)
-        removal.clear_temp(root)
+        sweeping.clear_temp(root)
         occupied = {place.beat for entry in agenda.entries.values() for place in entry.places}
         for beat in set(survey.beats(root, layout.AGENDA)) - occupied:
             root.dir.rmdir(Place(layout.AGENDA, beat, "").parent)

@@ -9,7 +9,7 @@ from langgraph.checkpoint.base import WRITES_IDX_MAP, BaseCheckpointSaver
 from langgraph.checkpoint.serde.base import SerializerProtocol
 
 from castore.errors import Conflict
-from castore.graphs import lookup
+from castore.graphs import writing
 from castore.graphs.importing import Incoming, Source, time_of
 from castore.langgraph import serializing
 from castore.langgraph.pauses import NULL_TASK
@@ -53,7 +53,7 @@ def _fetch(
         )
     values = found.checkpoint["channel_values"]
     parent = found.parent_config["configurable"]["checkpoint_id"] if found.parent_config else None
-    node = lookup.new_node(ns, id, parent, found.metadata, values)
+    node = writing.new_node(ns, id, parent, found.metadata, values)
     node.time = time_of(found.checkpoint.get("ts"))
     encoded = serializing.dump_frame(serde, found.checkpoint, found.metadata)
     incoming = Incoming(node, encoded | serializing.dump_channels(serde, values, list(values)), [])

@@ -4,6 +4,7 @@ A late write can only come from a process that has read or written the thread, s
 remembers the checkpoints it met. The store itself keeps no trace of what was deleted.
 """
 
+import os
 import threading
 from collections import deque
 
@@ -58,6 +59,7 @@ class Sightings:
 
 
 _sightings: Cache[tuple[str, str], Sightings] = Cache(_THREADS)
+os.register_at_fork(after_in_child=_sightings.clear)  # a turn may have been under way
 
 
 def sightings(root: Root, name: str) -> Sightings:

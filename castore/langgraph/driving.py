@@ -1,6 +1,5 @@
 """A graph as a handler, so that runs and beats drive it under a claim."""
 
-import asyncio
 import copy
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -25,6 +24,7 @@ from castore.schema import records as r
 from castore.storage import access
 from castore.storage.root import Root
 from castore.store import Store
+from castore.system.offloading import offload
 from castore.values.encoding import Foreign
 
 _ENDED_AT = "graph_checkpoint"
@@ -141,10 +141,10 @@ class _GraphHandler(Handler[..., Any]):
         return turn.ended_at()
 
     async def _ainvoke(self, turn: "_Turn", inputs: Iterator[Any], options: dict[str, Any]) -> Any:
-        while (each := await asyncio.to_thread(next, inputs, gates.UNSET)) is not gates.UNSET:
+        while (each := await offload(next, inputs, gates.UNSET)) is not gates.UNSET:
             with turn.inside():
                 await turn.graph.ainvoke(each, turn.config, **options)
-        return await asyncio.to_thread(turn.ended_at)
+        return await offload(turn.ended_at)
 
     def _result(self, root: Root, thread: str, recorded: Any) -> Any:
         """The state is in the graph's checkpoint already, so the run records only which one."""

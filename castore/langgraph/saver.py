@@ -1,6 +1,5 @@
 """The checkpointer. Each async method serializes where it is called, and waits for a thread."""
 
-import asyncio
 import builtins
 import os
 from collections.abc import AsyncIterator, Callable, Iterable, Iterator, Mapping, Sequence
@@ -22,6 +21,7 @@ from langgraph.checkpoint.serde.base import SerializerProtocol
 
 from castore.errors import Damaged, UsageError
 from castore.graphs import importing, lookup
+from castore.graphs.retention import keep_nodes, visible_nodes
 from castore.langgraph import copying, serializing
 from castore.langgraph.deletions import sightings
 from castore.langgraph.writing import Writer
@@ -31,8 +31,10 @@ from castore.storage.config import positive
 from castore.storage.content.reading import Reader
 from castore.storage.log.manifest import Log
 from castore.store import Store
+from castore.system.offloading import offload
 from castore.thread import PathLike
 from castore.threads import forks, listing, retention
+from castore.threads.kind import Plan
 
 T = TypeVar("T")
 
@@ -205,8 +207,8 @@ class CastoreSaver(BaseCheckpointSaver[Any]):
         seen.look(None)
 
     def _retain(self, name: str, choose: Callable[[Log], "builtins.list[Node]"], why: str) -> None:
-        def plan(log: Log) -> retention.Plan:
-            return retention.keep_nodes(log, choose(log))
+        def plan(log: Log) -> Plan:
+            return keep_nodes(log, choose(log))
 
         if self._read(name, lambda reader: plan(reader.log).dropped):
             retention.apply(self._root, name, plan, why, wait=True)
@@ -217,7 +219,7 @@ class CastoreSaver(BaseCheckpointSaver[Any]):
             raise UsageError(f"{strategy!r} is no strategy", hint='use "keep_latest" or "delete"')
 
         def latest(log: Log) -> builtins.list[Node]:
-            pinned, spaces = log.state.pins.values(), retention.visible_nodes(log).values()
+            pinned, spaces = log.state.pins.values(), visible_nodes(log).values()
             return [n for nodes in spaces for n in nodes if n is nodes[-1] or n.op in pinned]
 
         for thread_id in [thread_ids] if isinstance(thread_ids, str) else thread_ids:
@@ -232,9 +234,7 @@ class CastoreSaver(BaseCheckpointSaver[Any]):
 
         def others(log: Log) -> builtins.list[Node]:
             reader = Reader(log, self._root.values)
-            nodes = (
-                log.get(n.at, Node) for ns in retention.visible_nodes(log).values() for n in ns
-            )
+            nodes = (log.get(n.at, Node) for ns in visible_nodes(log).values() for n in ns)
             return [n for n in nodes if str(self._metadata(reader, n).get("run_id")) not in doomed]
 
         for name in self._graph_threads() if doomed else ():
@@ -261,7 +261,7 @@ class CastoreSaver(BaseCheckpointSaver[Any]):
         return importing.import_threads(self._root, threads, progress)
 
     async def aget_tuple(self, config: RunnableConfig) -> CheckpointTuple | None:
-        return await asyncio.to_thread(self.get_tuple, config)
+        return await offload(self.get_tuple, config)
 
     async def alist(
         self,
@@ -272,7 +272,7 @@ class CastoreSaver(BaseCheckpointSaver[Any]):
         limit: int | None = None,
     ) -> AsyncIterator[CheckpointTuple]:
         found = self.list(config, filter=filter, before=before, limit=limit)
-        while batch := await asyncio.to_thread(lambda: [*islice(found, 4)]):
+        while batch := await offload(lambda: [*islice(found, 4)]):
             for each in batch:
                 yield each
 
@@ -283,9 +283,7 @@ class CastoreSaver(BaseCheckpointSaver[Any]):
         metadata: CheckpointMetadata,
         new_versions: ChannelVersions,
     ) -> RunnableConfig:
-        return await asyncio.to_thread(
-            self._writer.prepare_put(config, checkpoint, metadata, new_versions)
-        )
+        return await offload(self._writer.prepare_put(config, checkpoint, metadata, new_versions))
 
     async def aput_writes(
         self,
@@ -294,35 +292,31 @@ class CastoreSaver(BaseCheckpointSaver[Any]):
         task_id: str,
         task_path: str = "",
     ) -> None:
-        await asyncio.to_thread(self._writer.prepare_writes(config, writes, task_id, task_path))
+        await offload(self._writer.prepare_writes(config, writes, task_id, task_path))
 
     async def aget_delta_channel_history(
         self, *, config: RunnableConfig, channels: Sequence[str]
     ) -> Mapping[str, DeltaChannelHistory]:
-        return await asyncio.to_thread(
-            self.get_delta_channel_history, config=config, channels=channels
-        )
+        return await offload(self.get_delta_channel_history, config=config, channels=channels)
 
     async def adelete_thread(self, thread_id: str) -> None:
-        await asyncio.to_thread(self.delete_thread, thread_id)
+        await offload(self.delete_thread, thread_id)
 
     async def adelete_for_runs(self, run_ids: Sequence[str]) -> None:
-        await asyncio.to_thread(self.delete_for_runs, run_ids)
+        await offload(self.delete_for_runs, run_ids)
 
     async def acopy_thread(self, source_thread_id: str, target_thread_id: str) -> None:
-        await asyncio.to_thread(self.copy_thread, source_thread_id, target_thread_id)
+        await offload(self.copy_thread, source_thread_id, target_thread_id)
 
     async def aprune(self, thread_ids: Sequence[str], *, strategy: str = "keep_latest") -> None:
-        await asyncio.to_thread(self.prune, thread_ids, strategy=strategy)
+        await offload(self.prune, thread_ids, strategy=strategy)
 
 
 def _ids(
     log: Log, settings: Mapping[str, Any], before: RunnableConfig | None
 ) -> list[tuple[str, str]]:
     """Newest first within each namespace, by the order of writing and not by any clock."""
-    known = lookup.index(log)
-    with known.mutex:
-        spaces = {ns: list(nodes) for ns, nodes in known.nodes.items()}
+    spaces = {ns: list(nodes) for ns, nodes in list(lookup.index(log).nodes.items())}
     limit, found = get_checkpoint_id(before) if before else None, []
     for ns, ids in spaces.items():
         if settings.get("checkpoint_ns") in (None, ns):

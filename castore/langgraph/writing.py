@@ -15,15 +15,17 @@ from langgraph.checkpoint.base import (
 from langgraph.checkpoint.serde.base import SerializerProtocol
 
 from castore.errors import UsageError
-from castore.graphs import lookup
+from castore.graphs import lookup, writing
 from castore.langgraph import serializing
 from castore.langgraph.deletions import sightings
 from castore.schema.records import Node, Writes
 from castore.storage import access
 from castore.storage.content.packing import RAW_BYTES, Encoded
 from castore.storage.content.reading import Reader
+from castore.storage.log.commit import Unborn
 from castore.storage.log.manifest import Log
 from castore.storage.root import Root
+from castore.system import shelter
 from castore.threads import retention
 
 logger = logging.getLogger("castore.langgraph")
@@ -59,13 +61,13 @@ class Writer(NamedTuple):
             everything = (
                 encoded | serializing.dump_channels(serde, values, rest) if rest else encoded
             )
-            record = lookup.new_node(ns, id, parent_id, merged, {*values, *inherited})
-            lookup.put_node(self.root, log, record, everything, parent, inherited.values())
+            record = writing.new_node(ns, id, parent_id, merged, {*values, *inherited})
+            writing.put_node(self.root, log, record, everything, parent, inherited.values())
             if self.keep_last and not ns:
                 retention.keep_up(self.root, log.name, log.state, self.keep_last)
 
         def finish() -> RunnableConfig:
-            under = lookup.new_node(ns, id, None, merged, ()).under if ns else None
+            under = writing.new_node(ns, id, None, merged, ()).under if ns else None
             self._write(
                 str(thread_id), ns if parent_id else "", parent_id or under, id, encoded, write
             )
@@ -84,6 +86,7 @@ class Writer(NamedTuple):
             c: key for c, key in held.items() if frame["channel_versions"].get(c) == versions[c]
         }
 
+    @shelter.sheltered
     def _write(
         self,
         name: str,
@@ -99,9 +102,9 @@ class Writer(NamedTuple):
             if not seen.admits(log, ns, anchor, own):
                 logger.warning("dropped a late write of a run whose thread %r was deleted", name)
                 return
-            log = log or access.create(self.root, name)[0]
-            write(log)
-            seen.saw(log, anchor, own)
+            write(log or Unborn(self.root, name))
+            if log := log or access.using(self.root, name, lambda made: made):
+                seen.saw(log, anchor, own)
 
         # A checkpoint and its neighbouring writes hold the same bytes, and the later can refer to
         # the earlier only if it waits for it. Small ones gain more by being planned side by side.
@@ -119,7 +122,7 @@ class Writer(NamedTuple):
         encoded = serializing.dump_writes(self.serde, writes)
 
         def write(log: Log) -> None:
-            lookup.put_writes(self.root, log, Writes(id, task, ns, task_path), encoded)
+            writing.put_writes(self.root, log, Writes(id, task, ns, task_path), encoded)
 
         return lambda: (
             self._write(str(thread_id), ns, id, None, encoded, write) if encoded else None

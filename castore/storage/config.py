@@ -3,6 +3,8 @@
 import re
 import tomllib
 from collections.abc import Callable
+from contextlib import suppress
+from itertools import islice
 from typing import Any
 
 from msgspec import Struct
@@ -72,6 +74,7 @@ class Config(Struct, frozen=True):
     history_age: float | None = None
     editable: tuple[str, ...] = ("*",)
     require_label: bool = False
+    format: int = FORMAT
 
 
 Reader = Callable[[Any, str], Any]
@@ -152,8 +155,7 @@ _READERS: dict[str, Reader] = {
 
 def parse(data: bytes, path: str) -> Config:
     table = _read_toml(data, path)
-    _check_format(table.pop("format", None), path)
-    settings = {}
+    settings: dict[str, Any] = {"format": _known_format(table.pop("format", None), path)}
     for key, value in _flatten(table):
         if key not in _READERS:
             raise ConfigError(f"{path}: unknown key {key!r}", hint=_suggest(key))
@@ -179,7 +181,7 @@ def _read_toml(data: bytes, path: str) -> dict[str, Any]:
         ) from None
 
 
-def _check_format(version: object, path: str) -> None:
+def _known_format(version: object, path: str) -> int:
     if not re.fullmatch(r"[1-9][0-9]{0,8}", str(version)):
         raise ConfigError(
             f"{path} has no valid format version",
@@ -190,6 +192,19 @@ def _check_format(version: object, path: str) -> None:
             f"{path} has format {version}; this castore reads up to {FORMAT}",
             hint="upgrade castore; the store has not been touched",
         )
+    return int(str(version))
+
+
+def old_format_at(data: bytes) -> int | None:
+    """The offset of the format's digit, if it is an old one. Any encoding has it as a byte."""
+    for match in islice(re.finditer(rb"=[^\n=0-9]{0,200}([1-%d])" % (FORMAT - 1), data), 50):
+        at = match.start(1)
+        with suppress(ConfigError):
+            before = _read_toml(data, "").get("format")
+            after = _read_toml(b"%s%d%s" % (data[:at], FORMAT, data[at + 1 :]), "").get("format")
+            if before != after:
+                return at
+    return None
 
 
 def _flatten(table: dict[str, Any]) -> list[tuple[str, Any]]:

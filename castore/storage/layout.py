@@ -9,7 +9,8 @@ from blake3 import blake3
 from castore.errors import UsageError
 from castore.system import host
 
-FORMAT = 1
+FORMAT = 2
+FEATURES: frozenset[str] = frozenset()  # that a header may ask its readers to know
 NAME_MAX_CHARS = 65_536
 
 BONDS = "bonds"
@@ -26,20 +27,23 @@ POOL = "objects"
 NAMES = "threads"
 LOCKS = "locks"
 TEMP = "tmp"
+WRITING = "writing"
 SIGNALS = "signals"
 BELL = "signals/bell"
 QUARANTINE = "quarantine"
-FOLDERS = (AGENDA, STALLED, HISTORY, POOL, NAMES, LOCKS, TEMP, SIGNALS)
+FOLDERS = (AGENDA, STALLED, HISTORY, POOL, NAMES, LOCKS, TEMP, WRITING, SIGNALS)
 NAME_LOCKS = tuple(f"{LOCKS}/{number:02x}" for number in range(32))
 
 # In a thread's folder.
 DIAGNOSIS = "diagnosis.json"
 RESOLUTION = "resolution"
 DRAFT = "draft."
+ALL_BLOBS = "all-blobs"
+SWEPT = "swept"
 
 _PLAIN_NAME = re.compile(r"[a-z0-9_](?:[a-z0-9_.-]{0,98}[a-z0-9_])?")
 _MANIFEST = re.compile(r"manifest(?:\.([1-9][0-9]{0,17}))?\.jsonl")
-_BLOBS = re.compile(r"blobs(?:\.[0-9]+)?")
+_BLOBS = re.compile(rf"blobs(?:\.[0-9]+)?|{ALL_BLOBS}|{SWEPT}")
 _BEAT = re.compile(r"[0-9]{8,18}")
 
 
@@ -124,12 +128,16 @@ def temp(impulse: str, purpose: str) -> str:
     return f"{TEMP}/{impulse}={host.token()}.{purpose}"
 
 
+def scratch(impulse: str) -> str:
+    return f"{WRITING}/{impulse}={host.token()}"
+
+
 def quarantine(impulse: str) -> str:
     return f"{QUARANTINE}/{impulse}={host.token()}"
 
 
 def owner_of(entry: str) -> str:
-    """The impulse that an entry of `tmp/` or `quarantine/` belongs to."""
+    """The impulse that an entry of `tmp/`, `writing/` or `quarantine/` belongs to."""
     return entry.partition("=")[0]
 
 
@@ -142,6 +150,7 @@ def generations(entries: list[str]) -> list[int]:
 
 
 def blobs(generation: int) -> str:
+    """A folder of blobs in format 1. From format 2 on it is a symlink to ALL_BLOBS."""
     return f"blobs.{generation}" if generation else "blobs"
 
 

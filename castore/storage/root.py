@@ -5,17 +5,17 @@ import functools
 import os
 import warnings
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, suppress
 from typing import Any
 
 from castore.errors import DiskFull, Error, NotAStore, ReadOnly, StorageError
 from castore.schema.records import Record
 from castore.storage import config, layout
 from castore.storage.cache import Cache
-from castore.storage.log.manifest import Log
-from castore.system import fs, host, mounts
+from castore.storage.log.open_logs import OpenLogs
+from castore.system import descriptors, fs, host, locks, mounts, shelter
+from castore.system.locks import Rank
 
-_OPEN_THREADS = 64
 _VALUE_CACHE_BYTES = 32 * 2**20
 
 
@@ -34,9 +34,10 @@ class Root:
         self.bonds = os.path.join(self.path, layout.BONDS)
         self.mount = mounts.mount_of(self.bonds)
         self.dir = fs.Dir(self.bonds, network=self.mount.network, shared=shared)
-        self.logs: Cache[str, Log] = Cache(_OPEN_THREADS)
+        self.logs = OpenLogs()
         self.values: Cache[str, bytes] = Cache(_VALUE_CACHE_BYTES)
         self.durable_beat = -1
+        self._format_raised = False
         self.on_commit: Callable[[Record], object] | None = None  # where a drill kills its child
         with self.explained():
             if not self.dir.is_file(layout.CONFIG):
@@ -127,24 +128,38 @@ class Root:
             return self.dir.open(path, fs.UPDATE | fs.CREATE)
 
     @contextmanager
-    def _locked(self, path: str, *, shared: bool = False, wait: bool = True) -> Iterator[bool]:
-        with self._open_lock(path, shared) as file:
+    def _locked(
+        self, rank: Rank, path: str, *, shared: bool = False, wait: bool = True
+    ) -> Iterator[bool]:
+        if locks.holds(rank, self.bonds, path):
+            yield True
+            return
+        with locks.Holding(rank, self.bonds, path), self._open_lock(path, shared) as file:
             try:
-                yield file.lock(shared=shared, wait=wait)
+                held = file.lock(shared=shared, wait=wait)
+                shelter.check_wanted()
+                yield held
             finally:
                 file.unlock()
 
-    @contextmanager
-    def name_lock(self, impulse: str) -> Iterator[None]:
-        """Held to create, move, prune or delete a thread. Lock order: tidy, name, manifest."""
-        with self._locked(layout.name_lock(impulse)):
-            yield
+    def name_lock(self, impulse: str) -> AbstractContextManager[bool]:
+        """Held to create, move, prune or delete a thread."""
+        return self._locked(Rank.NAME, layout.name_lock(impulse))
 
-    @contextmanager
-    def tidy_lock(self, *, shared: bool = False, wait: bool = True) -> Iterator[bool]:
+    def tidy_lock(self, *, shared: bool = False, wait: bool = True) -> AbstractContextManager[bool]:
         """Held to move or remove anything, and shared by backups. Yields whether it was got."""
-        with self._locked(layout.TIDY_LOCK, shared=shared, wait=wait) as held:
-            yield held
+        return self._locked(Rank.TIDY, layout.TIDY_LOCK, shared=shared, wait=wait)
+
+    def raise_format(self) -> None:
+        """Call this before writing a manifest of today's format, to turn earlier releases away."""
+        if self.config.format < layout.FORMAT and not self._format_raised:
+            # One digit is changed in place, so the file keeps its owner, comments and encoding.
+            # A user who may not do that goes on: each manifest states its own format too.
+            with suppress(PermissionError), self.dir.open(layout.CONFIG, fs.SYNCED) as file:
+                at = config.old_format_at(file.read(0, config.CONFIG_MAX_BYTES))
+                if at is not None:
+                    file.commit(at, b"%d" % layout.FORMAT)
+            self._format_raised = True
 
     def new_quarantine(self, impulse: str) -> str:
         """A free path in `quarantine/`."""
@@ -182,6 +197,8 @@ class Root:
         hint = "check the disk or the mount, then run `castore verify`"
         if error.errno == errno.ENOLCK:
             hint = "castore needs file locks: start the NFS lock service, or mount with NFS v4"
+        elif error.errno in fs.CROWDED:
+            hint = descriptors.HINT
         elif error.errno in (errno.ENOTDIR, errno.ENAMETOOLONG):
             hint = "give the path of a folder"
         return StorageError(f"can't use {where}: {error}", hint=hint)

@@ -5,12 +5,18 @@ import fcntl
 import os
 import stat
 import weakref
+from _thread import RLock
+from collections.abc import Callable
 from contextlib import suppress
-from typing import Self
+from functools import partial
+from itertools import chain, compress, starmap
+from operator import attrgetter, call, eq
+from typing import TYPE_CHECKING, Self
 
 GONE = (errno.ENOENT, errno.ESTALE)
 DENIED = (errno.EROFS, errno.EACCES, errno.EPERM)
 FULL = (errno.ENOSPC, errno.EDQUOT)
+CROWDED = (errno.EMFILE, errno.ENFILE)
 
 READ = os.O_RDONLY
 UPDATE = os.O_RDWR
@@ -20,17 +26,35 @@ NEW = os.O_RDWR | os.O_CREAT | os.O_EXCL
 
 _FULL_SYNC: int | None = getattr(fcntl, "F_FULLFSYNC", None)  # macOS: fsync stops at the drive
 _PROBE = ".probe"
-_open_files: "weakref.WeakSet[File]" = weakref.WeakSet()
+_FD, _EXTENT = attrgetter("fd"), attrgetter("st_size", "st_nlink")
+_open_files: dict[int, "weakref.ref[File]"] = {}
+spare: list[Callable[[], object]] = []  # each closes descriptors that are open only as a cache
+
+
+class _Descriptor:
+    __slots__ = ("fd",)
+    fd: int
 
 
 class File:
     """An open descriptor. It closes with its last reference, and in a forked child."""
 
-    __slots__ = ("__weakref__", "fd")
+    __slots__ = ("__weakref__", "_close", "_descriptor")
+    if TYPE_CHECKING:
+        fd: int  # -1 once it is closed
+    else:
+        fd = property(attrgetter("_descriptor.fd"))
 
     def __init__(self, fd: int) -> None:
-        self.fd = fd
-        _open_files.add(self)
+        self._descriptor = descriptor = _Descriptor()
+        descriptor.fd, opened = fd, [fd] * (fd >= 0)
+        # Made of built-ins, and good for one call. A `__del__` would be Python code, and Python
+        # drops a KeyboardInterrupt that lands in one.
+        forget = map(setattr, [descriptor], ["fd"], [-1])
+        steps = zip(forget, map(_open_files.pop, opened), map(os.close, opened), strict=False)
+        self._close = partial(next, steps)
+        if opened:
+            _open_files[fd] = weakref.ref(self, self._close)
 
     def __enter__(self) -> Self:
         return self
@@ -38,17 +62,11 @@ class File:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def __del__(self) -> None:
-        if os is not None:
-            self.close()
-
     def close(self) -> None:
-        fd, self.fd = self.fd, -1
-        if fd >= 0:
-            try:  # noqa: SIM105 - `suppress` may be gone when the interpreter exits
-                os.close(fd)
-            except OSError:
-                pass  # whatever mattered was synced, and reported its error then
+        try:  # noqa: SIM105 - `suppress` may be gone when the interpreter exits
+            self._close(None)
+        except OSError:
+            pass  # whatever mattered was synced, and reported its error then
 
     def stat(self) -> os.stat_result:
         return os.fstat(self.fd)
@@ -69,6 +87,39 @@ class File:
         self.write(at, data)
         if _FULL_SYNC is not None:
             self.sync()
+
+    def commit_at_once(self, at: int, data: bytes, mutex: RLock, then: Callable[[], None]) -> int:
+        """Lock, append at `at`, call the built-in `then` and unlock, all with no bytecode between.
+
+        No signal handler can run meanwhile, so the main thread may do this itself. Returns the
+        bytes written: none if a lock is taken, or if the file has grown or lost its name.
+        """
+        if _FULL_SYNC is not None:
+            return 0
+        held: list[File] = []
+        written: list[int] = []
+        fds = [map(_FD, held) for _ in range(4)]  # each gives the descriptor once `held` has it
+        steps = chain(
+            map(held.append, compress([self], map(mutex.acquire, [False]))),
+            map(fcntl.flock, fds[0], [fcntl.LOCK_EX | fcntl.LOCK_NB]),
+            map(written.append, starmap(os.pwrite, compress(
+                zip(fds[1], [data], [at], strict=False),
+                map(eq, map(_EXTENT, map(os.fstat, fds[2])), [(at, 1)]),
+            ))),
+            map(call, compress([then], map(eq, written, [len(data)]))),
+        )  # fmt: skip
+        undo = chain(
+            map(fcntl.flock, filter((0).__le__, fds[3]), [fcntl.LOCK_UN]),
+            map(call, compress([mutex.release], held)),
+        )
+        try:
+            try:
+                list(chain(steps, undo))
+            finally:
+                list(undo)
+        except (BlockingIOError, ValueError):  # another process has it; it is closed
+            pass
+        return written[0] if written else 0
 
     def sync(self) -> None:
         if _FULL_SYNC is not None:
@@ -103,10 +154,20 @@ class File:
             os.posix_fadvise(self.fd, 0, 0, os.POSIX_FADV_DONTNEED)
 
 
+CLOSED = File(-1)
+
+
+def unlock(fd: int) -> None:
+    """For a file that is about to close, which frees the lock if this can't."""
+    with suppress(OSError, ValueError):
+        fcntl.flock(fd, fcntl.LOCK_UN)
+
+
 def _close_inherited() -> None:
     """A child that kept a descriptor would keep its lock after the parent's death."""
-    for file in list(_open_files):
-        file.close()
+    for known in list(_open_files.values()):
+        if file := known():
+            file.close()
 
 
 os.register_at_fork(after_in_child=_close_inherited)
@@ -115,13 +176,14 @@ os.register_at_fork(after_in_child=_close_inherited)
 class Dir:
     """A folder, and calls on paths below it. One from `enter` follows the folder when it moves."""
 
-    __slots__ = ("_handle", "_prefix", "network", "shared")
+    __slots__ = ("_handle", "_prefix", "network", "shared", "top")
 
     def __init__(
         self, path: str, *, network: bool = False, shared: bool = False, handle: File | None = None
     ) -> None:
         self._prefix = os.path.join(path, "") if path else ""
         self._handle = handle
+        self.top = path  # of the folder that this one was entered from
         self.network = network
         self.shared = shared
 
@@ -131,14 +193,23 @@ class Dir:
 
     def enter(self, path: str) -> "Dir":
         handle = self.open(path, READ | os.O_DIRECTORY)
-        return Dir("", network=self.network, shared=self.shared, handle=handle)
+        inner = Dir("", network=self.network, shared=self.shared, handle=handle)
+        inner.top = self.top
+        return inner
 
     def close(self) -> None:
         if self._handle:
             self._handle.close()
 
     def open(self, path: str, flags: int = READ) -> File:
-        file = File(os.open(self._prefix + path, flags, 0o666, dir_fd=self._fd))
+        try:
+            file = File(os.open(self._prefix + path, flags, 0o666, dir_fd=self._fd))
+        except OSError as error:
+            if error.errno not in CROWDED:
+                raise
+            for shed in spare:
+                shed()
+            file = File(os.open(self._prefix + path, flags, 0o666, dir_fd=self._fd))
         if self.shared and flags & CREATE:
             with suppress(PermissionError):  # another member of the group made it
                 os.fchmod(file.fd, stat.S_IMODE(file.stat().st_mode) | 0o660)

@@ -10,27 +10,16 @@ from castore.schema.records import Record
 from castore.storage.content.reading import Reader
 from castore.storage.log.manifest import Log
 from castore.text import choices_hint, command
+from castore.threads import kinds
+from castore.threads.kind import Entries, newest_first, select
 from castore.values import inert
 from castore.views.diffing import Change, changes
 
 At = int | str | None
-Entries = dict[str, tuple[Record, str]]  # a key of the state: the record that has it, and its key
-
-
-def is_listed(record: Record) -> bool:
-    return r.is_checkpoint(record) and not (isinstance(record, r.Node) and record.hidden)
-
-
-def newest_first(log: Log) -> Iterator[Record]:
-    return filter(is_listed, log.backwards())
 
 
 def head(log: Log) -> Record | None:
-    if log.state.shape == "graph":
-        return lookup.node(log, "", None)
-    if log.state.shape == "plain":
-        return log.record_at(log.state.head) if log.state.head else None
-    return next(newest_first(log), None)
+    return kinds.of(log.state).head(log)
 
 
 def find(log: Log, at: At) -> Record:
@@ -43,9 +32,7 @@ def find(log: Log, at: At) -> Record:
         listing = f"`{command('log', log.name)}` lists what it has"
         hint = choices_hint(str(at), log.state.pins, listing)
         raise NotFound(f"thread {log.name!r} has no {what}", hint=hint)
-    if isinstance(found, r.Node):
-        return lookup.node(log, found.ns, found.id) or found
-    return found
+    return kinds.of(log.state).latest_form(log, found)
 
 
 def _search(log: Log, at: int | str) -> Record | None:
@@ -55,8 +42,8 @@ def _search(log: Log, at: int | str) -> Record | None:
         elif is_number(at):
             at = int(at)
         else:
-            return _by_id(log, at)
-    for back, record in enumerate(newest_first(log), 1):
+            return kinds.of(log.state).by_id(log, at)
+    for back, record in enumerate(newest_first(log, at if at > 0 else None), 1):
         if at in (record.op, -back):
             return record
         if 0 <= at > record.op:
@@ -68,42 +55,22 @@ def is_number(text: str) -> bool:
     return text.isascii() and len(text) < 19 and text.removeprefix("-").isdigit()
 
 
-def _by_id(log: Log, id: str) -> Record | None:
-    """By a graph checkpoint's id, or by a start of it that only one has."""
-    nodes = lookup.index(log).nodes.values() if log.state.shape == "graph" else ()
-    known = [(each, at) for ids in list(nodes) for each, at in list(ids.items())]
-    found = [at for each, at in known if each == id]
-    found = found or [at for each, at in known if each.startswith(id)]
-    return log.record_at(found[0]) if len(found) == 1 else None
-
-
 def previous(log: Log, record: Record) -> Record | None:
-    if isinstance(record, r.Node):
-        return lookup.node(log, record.ns, record.parent) if record.parent else None
-    return next((each for each in newest_first(log) if each.at < record.at), None)
-
-
-def own_entries(record: Record) -> Entries:
-    """What one record adds to the state."""
-    if isinstance(record, r.Node):
-        return {channel: (record, key) for channel, key in lookup.channels(record).items()}
-    if isinstance(record, r.Step | r.Answer):
-        return {record.slot: (record, "result")} if "result" in record.values else {}
-    return {} if isinstance(record, r.Ask) else {key: (record, key) for key in record.values}
+    return kinds.of(log.state).previous(log, record)
 
 
 def entries(log: Log, record: Record) -> Entries:
-    """The state at a checkpoint. A run's is its arguments and every result so far."""
-    if log.state.shape != "run":
-        return own_entries(record)
-    found: Entries = {}
-    for each in log.records():
-        if each.at > record.at:
-            break
-        if isinstance(each, r.Retried):
-            found = {key: entry for key, entry in found.items() if key not in each.forget}
-        found.update(own_entries(each))
-    return found
+    return kinds.of(log.state).entries(log, record)
+
+
+def pins_at(log: Log, op: int) -> list[str]:
+    pins, by_op = log.memo.get(pins_at, (None, {}))
+    if pins is not log.state.pins:
+        pins, by_op = log.state.pins, {}
+        for name, target in pins.items():
+            by_op.setdefault(target, []).append(name)
+        log.memo[pins_at] = pins, by_op
+    return list(by_op.get(op, ()))
 
 
 def key_list(keys: Iterable[str] | None) -> list[str] | None:
@@ -112,23 +79,11 @@ def key_list(keys: Iterable[str] | None) -> list[str] | None:
     return None if keys is None else [keys] if isinstance(keys, str) else list(keys)
 
 
-def select(log: Log, found: Entries, keys: Iterable[str] | None) -> Entries:
-    if keys is None:
-        return found
-    for key in keys:
-        if key not in found:
-            raise NotFound(
-                f"that checkpoint of thread {log.name!r} has no key {key!r}",
-                hint=choices_hint(str(key), found),
-            )
-    return {key: found[key] for key in keys}
-
-
 def view(reader: Reader, record: Record, keys: Iterable[str] | None = None) -> dict[str, Any]:
     """The state at a checkpoint as inert JSON."""
     found = entries(reader.log, record)
     rebuilt = record.rebuilt if isinstance(record, r.Node) else []
-    found = select(reader.log, found | dict.fromkeys(rebuilt, (record, "")), keys)
+    found = select(reader.log, {**found, **dict.fromkeys(rebuilt, (record, ""))}, keys)
     return {
         key: _rebuilt(reader, holder, key)
         if isinstance(holder, r.Node) and key in rebuilt

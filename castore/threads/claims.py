@@ -1,14 +1,19 @@
 """Claims: one holder of a thread across hosts. A claim is a file lock, so death frees it."""
 
+import weakref
+from collections.abc import Callable
 from contextvars import ContextVar
-from typing import Self
+from functools import partial
+from typing import TYPE_CHECKING, Any, Self
 
 from castore import units
 from castore.errors import Busy, Conflict
+from castore.schema.records import Status
 from castore.storage import access, layout
-from castore.storage.log.manifest import Log
+from castore.storage.log.manifest import Log, Moved
 from castore.storage.root import Root
-from castore.system import clock, fs
+from castore.storage.tree import creation
+from castore.system import clock, fs, shelter
 from castore.text import command, quoted
 
 _POLL_S = 0.02
@@ -17,24 +22,41 @@ held: ContextVar[tuple["Lease", ...]] = ContextVar("castore_claims", default=())
 
 
 class Lease:
-    """A claim that is held. Breaking it starts a new epoch, with a new lock file."""
+    """A claim, once it is taken. Breaking it starts a new epoch, with a new lock file.
 
-    def __init__(self, root: Root, log: Log) -> None:
-        """Take it under the manifest's lock, so that `is_claimed` never gets in the way."""
-        self.thread = (root.bonds, log.impulse)
+    Its owner makes it first and takes it afterwards, so that it can be let go wherever the taking
+    is interrupted.
+    """
+
+    def __init__(self, root: Root, name: str) -> None:
+        self.thread = (root.bonds, layout.impulse_of(name))
         self.attempt: int | None = None  # set once it stands for an attempt at a run
-        self._identity = (log.header.id, log.state.epoch)
-        self._file = log.folder.open(layout.claim(log.state.epoch), fs.UPDATE | fs.CREATE)
-        if not self._file.lock(wait=False):
-            self._file.close()
+        self._files: dict[str, fs.File] = {}
+        # `drop(None)` closes the lock file. It is a built-in, so no Ctrl-C can land before it acts.
+        self.drop: Callable[[Any], object] = partial(self._files.pop, "lock")
+
+    @shelter.sheltered
+    def take(self, log: Log) -> None:
+        """Under the manifest's lock, so that `is_claimed` never gets in the way."""
+        with log.exclusive:
+            self.take_unseen(log)
+
+    def take_unseen(self, log: Log) -> None:
+        """For a thread that nobody else can see yet."""
+        self.release()
+        self.attempt, self._identity = None, (log.header.id, log.state.epoch)
+        file = log.folder.open(layout.claim(log.state.epoch), fs.UPDATE | fs.CREATE)
+        if not file.lock(wait=False):
+            file.close()
             raise Busy(
                 f"thread {log.name!r} is claimed by another worker",
                 hint=f"wait for it; if it is stuck, `castore retry --break {quoted(log.name)}`",
             )
+        self._files["lock"] = file
 
     @property
     def active(self) -> bool:
-        return self._file.fd >= 0
+        return self._files.get("lock", fs.CLOSED).fd >= 0
 
     def check(self, log: Log) -> None:
         if self._identity != (log.header.id, log.state.epoch):
@@ -49,9 +71,15 @@ class Lease:
                 hint=f"`{command('log', log.name)}` shows who changed it",
             )
 
+    def pass_to(self, other: "Lease") -> None:
+        other._identity = self._identity
+        other._files["lock"] = self._files.pop("lock")
+
     def release(self) -> None:
-        self._file.unlock()
-        self._file.close()
+        try:  # a child that is between fork and exec has the descriptor too, so unlock it first
+            fs.unlock(self._files.get("lock", fs.CLOSED).fd)
+        finally:
+            self.drop(None)
 
 
 def check_held(root: Root, log: Log) -> None:
@@ -61,6 +89,7 @@ def check_held(root: Root, log: Log) -> None:
             lease.check(log)
 
 
+@shelter.sheltered
 def is_claimed(log: Log) -> bool:
     with log.shared:
         path = layout.claim(log.state.epoch)
@@ -75,47 +104,93 @@ def is_claimed(log: Log) -> bool:
             return False
 
 
+def status_of(log: Log) -> Status:
+    """A run whose worker has died is failed, though only the next beat can write that down."""
+    return (
+        shelter.call(_status_if_alive, log) if log.state.status == "running" else log.state.status
+    )
+
+
+def _status_if_alive(log: Log) -> Status:
+    with log.shared:
+        dead = log.state.status == "running" and not is_claimed(log)
+        return "failed" if dead else log.state.status
+
+
+class _Exit:
+    """An `__exit__` that lets the claim go even if a Ctrl-C lands before its first line.
+
+    A `with` statement looks it up before it enters, and drops it however the block is left.
+    """
+
+    def __get__(self, claim: "Claim | None", owner: type) -> Callable[..., None]:
+        if claim is None:
+            return Claim._leave
+        leave = partial(Claim._leave, claim)
+        if not claim._lease.active:
+            claim._guard = weakref.ref(leave, claim._lease.drop)
+        return leave
+
+
 class Claim:
     """Holds a thread for a `with` or `async with` block."""
 
     def __init__(self, root: Root, name: str, wait: units.Duration) -> None:
         self._root, self._name = root, name
         self._wait_s = units.seconds(wait, "wait")
+        self._lease = Lease(root, name)
+        self._guard: object = None
 
-    def _lease(self, log: Log) -> Lease:
-        with log.exclusive:
-            return Lease(self._root, log)
+    def _take(self, lease: Lease, log: Log | None) -> None:
+        if not (log := log or creation.create(self._root, self._name)):
+            raise Moved  # another process has just made it
+        lease.take(log)
 
-    def _try(self, deadline: float) -> Lease | None:
+    def _try(self, lease: Lease, deadline: float) -> bool:
         try:
-            return access.creating(self._root, self._name, self._lease)
+            access.using(self._root, self._name, partial(self._take, lease))
         except Busy:
             if clock.now() >= deadline:
                 raise
-            return None
+        return lease.active
 
     def _hold(self, lease: Lease) -> Self:
-        self._held = lease
-        held.set((*held.get(), lease))
+        lease.pass_to(self._lease)
+        held.set((*(each for each in held.get() if each.active), self._lease))
         return self
 
     def __enter__(self) -> Self:
-        deadline = clock.now() + self._wait_s
-        while not (lease := self._try(deadline)):
-            clock.sleep(_POLL_S)
-        return self._hold(lease)
+        lease, deadline = Lease(self._root, self._name), clock.now() + self._wait_s
+        try:
+            while not self._try(lease, deadline):
+                clock.sleep(_POLL_S)
+            return self._hold(lease)
+        finally:
+            lease.drop(None)
 
     async def __aenter__(self) -> Self:
         import asyncio
 
-        deadline = clock.now() + self._wait_s
-        while not (lease := await asyncio.to_thread(self._try, deadline)):
-            await asyncio.sleep(_POLL_S)
-        return self._hold(lease)
+        from castore.system.offloading import offload
 
-    def __exit__(self, *_: object) -> None:
-        held.set(tuple(lease for lease in held.get() if lease is not self._held))
-        self._held.release()
+        lease, deadline = Lease(self._root, self._name), clock.now() + self._wait_s
+        try:
+            while not await offload(self._try, lease, deadline):
+                await asyncio.sleep(_POLL_S)
+            return self._hold(lease)
+        finally:
+            lease.drop(None)
+
+    def _leave(self, *_: object) -> None:
+        held.set(tuple(lease for lease in held.get() if lease is not self._lease))
+        self._lease.release()
+
+    if TYPE_CHECKING:
+
+        def __exit__(self, *_: object) -> None: ...
+
+    else:
+        __exit__ = _Exit()
 
     async def __aexit__(self, *_: object) -> None:
-        self.__exit__()
+        self._leave()

@@ -4,14 +4,15 @@ from collections.abc import Callable, Iterable, Iterator
 from fnmatch import fnmatchcase
 from typing import TypeVar
 
-from castore.errors import Damaged, UsageError
+from castore.errors import Damaged, Error, UsageError
 from castore.schema import records as r
 from castore.storage import access
 from castore.storage.log.manifest import Log
 from castore.storage.root import Root
 from castore.storage.tree import survey
+from castore.system import shelter
 from castore.text import choices_hint
-from castore.views import diagnosis
+from castore.threads import claims
 
 T = TypeVar("T")
 
@@ -38,19 +39,29 @@ def select(
 
     def look(log: Log) -> list[T]:
         fits = match is None or fnmatchcase(log.name, match)
-        return [describe(log)] if fits and diagnosis.status_of(log) in wanted else []
+        return [describe(log)] if fits and claims.status_of(log) in wanted else []
 
     with root.explained():
         if wanted & _AT_REST:
             impulses = survey.impulses(root)
         else:  # no other status can be in history
             impulses = sorted({place.impulse for place in survey.places(root)})
-    for impulse in impulses:
-        if match is None or "+" in impulse or fnmatchcase(impulse, match):
-            try:
-                yield from access.visit(root, impulse, look) or ()
-            except Damaged as error:
-                (on_damage or _warn)(impulse, error)
+
+    def visits() -> Iterator[tuple[str, list[T] | Error]]:
+        for impulse in impulses:
+            if match is None or "+" in impulse or fnmatchcase(impulse, match):
+                try:
+                    yield impulse, access.visit(root, impulse, look) or []
+                except Error as error:
+                    yield impulse, error
+
+    for impulse, found in shelter.in_batches(visits()):
+        if isinstance(found, Damaged):
+            (on_damage or _warn)(impulse, found)
+        elif isinstance(found, Error):
+            raise found
+        else:
+            yield from found
 
 
 def _warn(impulse: str, error: Damaged) -> None:

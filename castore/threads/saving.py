@@ -4,10 +4,11 @@ from collections.abc import Collection, Mapping
 
 from castore import units
 from castore.errors import Conflict, UsageError
-from castore.schema.records import Pin, Record, Save, State, Value
-from castore.storage import access
+from castore.schema import status
+from castore.schema.records import Pin, Record, Save, Value
 from castore.storage.content.packing import Encoded, Packer
 from castore.storage.content.reading import Reader
+from castore.storage.log.commit import commit
 from castore.storage.log.manifest import Log
 from castore.storage.root import Root
 from castore.system import clock
@@ -59,42 +60,66 @@ def read_ages(max_age: Mapping[str, units.Duration | None], keys: Collection[str
     }
 
 
-def save(
-    root: Root,
-    log: Log,
-    encoded: Mapping[str, Encoded],
-    *,
-    expected: Head | None,
-    pin: str | None,
-    ages: Ages,
-    renewed: Collection[str],
-) -> Save:
-    """Commit a state. With `expected`, only if the head is still that one."""
+class Seen:
+    """What one handle knows of its thread. Threads and signal handlers share it with no lock."""
 
-    def check() -> None:
+    def __init__(self) -> None:
+        self.read: Head | None = None
+        self.wrote: Head | None = None
+        self.renewed: set[str] = set()  # keys that `load` has fetched again
+        self.reported: set[str] = set()  # keys found stale: giving max_age again renews them
+        self.writing: dict[int, object] = {}  # the values of its saves that are under way, by id
+
+    @property
+    def is_blank(self) -> bool:
+        return self.read is None and self.wrote is None
+
+    def has_head_of(self, log: Log) -> bool:
+        if self.is_blank or head_of(log) in (self.read, self.wrote):
+            return True
+        return bool(log.state.head) and id(log.record_at(log.state.head).values) in self.writing
+
+    def saved(self, log: Log, record: Save) -> None:
+        """Called as the record lands, so it is known even if the save's caller is interrupted."""
+        self.wrote, self.read = (log.header.id, record.op), None
+        self.renewed, self.reported = set(), set()
+
+
+def save(
+    root: Root, log: Log, encoded: Mapping[str, Encoded], seen: Seen, pin: str | None, ages: Ages
+) -> tuple[Log, Save]:
+    """Commit a state, unless the head has moved since the handle last read or wrote it."""
+    record, values, made = Save(pin), dict[str, Value](), []
+
+    def pack(packer: Packer) -> dict[str, Value]:
+        head = log.record_at(log.state.head) if log.state.head else None
+        before = head if isinstance(head, Save) else None
+        values.update(packer.pack_all(encoded, before))
+        renewed = seen.renewed | seen.reported & ages.keys()
+        record.ages = _carry_ages(packer.reader, before, values, ages, renewed)
+        return values
+
+    def decide(log: Log) -> Save:
         if log.state.shape not in ("", "plain"):
             raise UsageError(
                 f"thread {log.name!r} belongs to a {log.state.shape}, so it takes no saves",
                 hint="save to another thread, or fork this one with edits",
             )
         claims.check_held(root, log)
-        if expected is not None and expected != head_of(log):
+        if not seen.has_head_of(log):
             raise moved_head(log.name)
+        return status.mark_if_changed(record, log.state, "save")
 
-    check()
-    before = log.get(log.state.head, Save) if log.state.head else None
-    with Packer(root, log) as packer:
-        values = packer.pack_all(encoded, before)
-    record = Save(pin, values=values, stored=packer.stored)
-    record.ages = _carry_ages(packer.reader, before, values, ages, renewed)
+    def landed(log: Log, record: Save) -> None:
+        seen.saved(log, record)
+        made.append((log, record))
 
-    def decide(state: State) -> Save:
-        check()
-        record.status = None if state.status == "open" else "open"
-        return record
-
-    access.commit(root, log, decide)
-    return record
+    try:
+        seen.writing[id(values)] = values
+        commit(root, log, decide, pack, landed=landed)
+    finally:
+        seen.writing.pop(id(values), None)
+    return made[0]
 
 
 def moved_head(name: str) -> Conflict:
@@ -134,4 +159,4 @@ def stale_keys(record: Record, keys: Collection[str]) -> list[str]:
 
 
 def set_pin(root: Root, log: Log, name: str, target: int | None) -> None:
-    access.commit(root, log, lambda _: Pin(name, target))
+    commit(root, log, lambda _: Pin(name, target))

@@ -7,15 +7,16 @@ from dataclasses import dataclass, field
 
 from castore.errors import Conflict, Damaged, Error, UsageError
 from castore.schema import records as r
+from castore.schema import status
 from castore.storage import access, config, layout
-from castore.storage.content import blobs
 from castore.storage.content.reading import Reader, Stored
+from castore.storage.content.scratch import Scratch
 from castore.storage.layout import Place
 from castore.storage.log.manifest import Log, damaged
 from castore.storage.root import Root
-from castore.storage.tree import duplicates, names, placement, removal, survey
+from castore.storage.tree import creation, duplicates, names, placement, removal, survey, sweeping
 from castore.storage.tree.counter import counter, highest_in_use, parse
-from castore.system import fs, host
+from castore.system import fs, host, shelter
 
 _COPY_BYTES = 2**22
 _LEFT_BEHIND = "deleted from the store that this is a backup of"
@@ -34,6 +35,7 @@ class BackupReport:
     problems: list[str] = field(default_factory=list)
 
 
+@shelter.sheltered
 def backup(
     root: Root, path: str, *, delete: bool, progress: Callable[[int, int], object] | None = None
 ) -> BackupReport:
@@ -44,7 +46,7 @@ def backup(
             locks.enter_context(root.tidy_lock(shared=True))
         impulses = survey.impulses(root)
         with target.explained(), target.tidy_lock():
-            removal.clear_temp(target)
+            sweeping.clear_temp(target)
             _copy_counter(root, target)
             for impulse in impulses:
                 try:
@@ -119,9 +121,15 @@ def _copy_config(root: Root, target: Root) -> None:
 def _leave_behind(target: Root, impulse: str, delete: bool, report: BackupReport) -> None:
     """Deleted work that was unfinished at the last backup must not run after a restore."""
 
-    def hold(state: r.State) -> r.Hold | None:
-        runnable = state.job and state.status not in (*r.FINISHED, "held")
-        return r.Hold(by=host.operator(), why=_LEFT_BEHIND, status="held") if runnable else None
+    def hold(log: Log) -> bool:
+        """Not through `commit`: the backup keeps the format that the store had."""
+        with target.name_lock(impulse), log.exclusive:
+            if log.state.job and log.state.status != "held" and status.allows(log.state, "hold"):
+                placement.wake(target, log)
+                log.append(
+                    status.mark(r.Hold(by=host.operator(), why=_LEFT_BEHIND), log.state, "hold")
+                )
+        return True
 
     try:
         if delete:
@@ -129,9 +137,7 @@ def _leave_behind(target: Root, impulse: str, delete: bool, report: BackupReport
                 target, impulse, lambda: removal.delete(target, impulse)
             )
         else:
-            report.kept += bool(
-                access.visit(target, impulse, lambda log: [access.commit(target, log, hold)])
-            )
+            report.kept += bool(access.visit(target, impulse, hold))
     except Error as error:
         report.problems.append(str(error))
 
@@ -185,7 +191,7 @@ class _Copy:
             raise self._diverged(source)
         elif ours.generation != source.generation:
             self._replace_generation(source, ours)
-        elif ours.end == source.end and ours.sum == source.sum:
+        elif ours.end == source.end and ours.tip.sum == source.tip.sum:
             return False
         else:
             self._append(source, ours)
@@ -195,13 +201,13 @@ class _Copy:
         """What the backup had under that name gives way only once the new copy is complete."""
         target, link = self._target, layout.name_link(self._impulse)
         old = layout.place_of(target.dir.readlink(link) or "", self._impulse)
-        with access.building(
+        with creation.building(
             target, Place(layout.AGENDA, source.header.beat, self._impulse)
         ) as folder:
             self._write_manifest(source, folder, layout.manifest(source.generation))
             for place in old.alternatives() if old else ():
                 if target.dir.is_dir(place.path) and keep_because:
-                    removal.mark_unfinished(target, self._impulse, "deleted")
+                    sweeping.mark_unfinished(target, self._impulse, "deleted")
                     kept = os.path.join(target.path, target.set_aside(self._impulse, place.path))
                     self._report.notes.append(
                         f"the backup of {source.name!r} {keep_because}; it is kept in {kept}"
@@ -210,7 +216,7 @@ class _Copy:
                     names.discard(target, place)
             target.dir.remove(link)
         if old:
-            removal.clear_leftovers(target, self._impulse)
+            sweeping.clear_leftovers(target, self._impulse)
 
     def _diverged(self, source: Log) -> Conflict:
         return Conflict(
@@ -220,40 +226,39 @@ class _Copy:
 
     def _replace_generation(self, source: Log, ours: Log) -> None:
         folder, draft = ours.folder, layout.DRAFT + host.token()
-        removal.mark_unfinished(self._target, self._impulse)
+        sweeping.mark_unfinished(self._target, self._impulse)
         self._write_manifest(source, folder, draft)
         folder.link(draft, folder, layout.manifest(source.generation))
         ours.close()
-        removal.sweep_generations(self._target, names.open_folder(folder, self._impulse))
-        removal.clear_leftovers(self._target, self._impulse)
+        sweeping.finish(self._target, self._impulse)
 
     def _append(self, source: Log, ours: Log) -> None:
         """An interrupted copy ends in a part of the source's next line, and this writes over it."""
         with ours.exclusive:
             following = next(source.records(ours.end), None) if ours.end < source.end else None
-            if following is None or following.prev != ours.sum:
+            if following is None or following.prev != ours.tip.sum:
                 raise self._diverged(source)
-            self._copy_blobs(source, ours, ours.end)
-            self._copy_bytes(source, ours.file, ours.end)
+            self._copy_from(source, ours, ours.end)
 
     def _write_manifest(self, source: Log, folder: fs.Dir, entry: str) -> None:
         with folder.open(entry, fs.NEW) as file:
-            self._copy_blobs(source, Log(folder, file, self._impulse, source.generation), 0)
-            self._copy_bytes(source, file, 0)
+            ours = Log(folder, file, self._impulse, source.generation)
+            ours.header = source.header
+            self._copy_from(source, ours, 0)
+
+    def _copy_from(self, source: Log, ours: Log, start: int) -> None:
+        """Each record and blob is checked on the way, so damage never reaches the backup."""
+        reader = Reader(source)
+        with Scratch(self._target, self._impulse) as scratch:
+            for record in source.records(start):
+                for key, value in record.values.items():
+                    for digest in reader.files(Stored(record.at, key, value)):
+                        self._report.copied_bytes += scratch.fetch(ours, source, digest)
+            scratch.hand_over(ours)
+            self._copy_bytes(source, ours.file, start)
 
     def _copy_bytes(self, source: Log, file: fs.File, start: int) -> None:
         for at in range(start, source.end, _COPY_BYTES):
             file.write(at, source.file.read(at, min(_COPY_BYTES, source.end - at)))
         file.sync()
         self._report.copied_bytes += source.end - start
-
-    def _copy_blobs(self, source: Log, ours: Log, start: int) -> None:
-        """Each record and blob is checked on the way, so damage never reaches the backup."""
-        reader, writer = Reader(source), blobs.BlobWriter(self._target, ours)
-        for record in source.records(start):
-            for key, value in record.values.items():
-                listed = reader.digests(Stored(record.at, key, value))
-                for digest in (*listed, *([value.index] if value.index else [])):
-                    writer.prepare()
-                    self._report.copied_bytes += writer.fetch(source, digest)
-        writer.sync()

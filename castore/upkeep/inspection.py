@@ -10,8 +10,10 @@ from castore.storage import layout
 from castore.storage.content import blobs
 from castore.storage.content.reading import Reader, Stored
 from castore.storage.log import lines
-from castore.storage.log.manifest import Log, Moved
+from castore.storage.log.manifest import Log, Moved, require_known
 from castore.system import fs
+
+_EMPTY = r.State()  # nobody reads a salvage's state while it grows, so nothing is copied
 
 
 @dataclass(frozen=True)
@@ -37,7 +39,21 @@ class Salvage(Log):
         self.gaps: list[int] = []  # for each bad or lost line, how many whole records precede it
         self.known_header: r.Header | None = None
         self.highest_op = 0
+        self.size = 0
+        self.seal: r.Seal | None = None
+        self._starts: dict[int, int] = {}  # where each record really is, by the offset it claims
         self._by_offset: dict[int, Record] = {}
+
+    @property
+    def blobs(self) -> str:
+        own = layout.blobs(self.generation)
+        first_format = (
+            self.known_header.format == 1 if self.known_header else self.folder.is_dir(own)
+        )
+        return own if first_format else layout.ALL_BLOBS
+
+    def original(self, record: Record) -> bytes:
+        return self.text_at(self._starts[record.at])
 
     def refresh(self) -> r.State:
         """Called when a blob is missing: is that only because the thread was pruned or deleted?"""
@@ -65,23 +81,24 @@ class Salvage(Log):
         if self.folder.network:
             self.file.drop_cache()
         self.size = self.file.stat().st_size
-        shift, broken = 0, False
+        shift, broken, previous = 0, False, ""
         for number, line in enumerate(lines.scan(self.file.read, 0, self.size), 1):
             record = line.record
             if record is None:
                 if line.fault:
                     self._note("damage", "line", f"{line.fault} at line {number} of its manifest")
-                elif line.end - line.at != len(lines.TEAR_MARK):
+                elif self.file.read(line.at, 3).lstrip(b"!")[:1] != b"\n":
                     self._note("note", "torn", f"line {number} is a write that never finished")
                 broken = broken or bool(line.fault)
                 continue
             lost = [*range(self.highest_op + 1, record.op + 1 - r.is_checkpoint(record))[:1000]]
             if broken:
                 self.findings[-1].checkpoints.extend(lost)
-            elif record.prev != self.sum or line.at - record.at != shift:
+            elif record.prev != previous or line.at - record.at != shift:
                 detail = f"a line is lost or altered before line {number} of its manifest"
                 self._note("damage", "line", detail, lost)
-            shift, broken, self.sum = line.at - record.at, False, line.sum
+            shift, broken, previous = line.at - record.at, False, line.sum
+            self._starts.setdefault(record.at, line.at)
             self._keep(record, line.end - line.at, number)
         if locking:
             self.file.unlock()
@@ -90,6 +107,7 @@ class Salvage(Log):
 
     def _keep(self, record: Record, length: int, number: int) -> None:
         if isinstance(record, r.Header) and not self.whole:
+            require_known(record)
             self.known_header, self.name = record, record.full_name
         elif isinstance(record, r.Seal):
             self.seal = record
@@ -97,7 +115,7 @@ class Salvage(Log):
             self._note("damage", "summary", f"the summary at line {number} is wrong")
         if record.at not in self._by_offset:
             self.whole.append(self._by_offset.setdefault(record.at, record))
-            self.state = fold(self.state, record, length)
+            fold(self.state, record, length, _EMPTY)
         self.highest_op = max(self.highest_op, record.op)
 
     def check_values(self) -> set[int]:
@@ -134,7 +152,7 @@ class Salvage(Log):
 
     def check_blobs(self) -> list[str]:
         """The blob files that are not what their names say. A writer would trust them."""
-        folder, bad = layout.blobs(self.generation), []
+        folder, bad = self.blobs, []
         used = " ".join(finding.detail for finding in self.findings)
         for name in self.folder.names(folder, fresh=True):
             if name.endswith(".zst") and not is_whole_blob(self.folder, f"{folder}/{name}"):

@@ -7,10 +7,11 @@ from castore.errors import Error
 from castore.schema import records as r
 from castore.storage import access, layout
 from castore.storage.config import Config
+from castore.storage.content import pool
 from castore.storage.log.manifest import Log
 from castore.storage.root import Root
-from castore.storage.tree import removal, survey
-from castore.system import clock
+from castore.storage.tree import removal, survey, sweeping
+from castore.system import clock, shelter
 from castore.text import count
 from castore.threads import claims, retention
 from castore.units import show_duration
@@ -65,6 +66,7 @@ def prune(
             sweep(root)
 
 
+@shelter.sheltered
 def _awaited(root: Root) -> set[str]:
     """The threads that unfinished work is staged `after`."""
 
@@ -81,6 +83,7 @@ def _awaited(root: Root) -> set[str]:
     return awaited
 
 
+@shelter.sheltered
 def _prune_one(
     root: Root, rules: Rules, impulse: str, awaited: set[str], dry_run: bool
 ) -> Action | None:
@@ -100,7 +103,7 @@ def _prune_one(
         age = show_duration(clock.now() - state.time)
         return Action(name, "delete", f"{state.status}, last written {age} ago") if gone else None
     keep = rules.keep_last
-    if not keep or (state.shape != "graph" and state.checkpoints <= keep):
+    if not keep:
         return None
     dropped = access.visit(root, impulse, lambda log: retention.keep_last(log, keep).dropped)
     if dropped and not dry_run:
@@ -111,11 +114,12 @@ def _prune_one(
     return Action(name, "trim", f"{count(dropped, 'old checkpoint')}") if dropped else None
 
 
+@shelter.sheltered
 def sweep(root: Root) -> None:
     """Clear dead temporary files, pool entries that no thread uses, and empty history folders."""
     with root.tidy_lock():
-        removal.clear_temp(root)
+        sweeping.clear_temp(root)
         for name in root.dir.names(layout.POOL, fresh=True):
-            removal.release(root, name)
+            pool.release(root, name)
         for beat in survey.beats(root, layout.HISTORY):
             root.dir.rmdir(layout.Place(layout.HISTORY, beat, "").parent)

@@ -9,19 +9,20 @@ from msgspec.structs import replace
 
 from castore.errors import Damaged
 from castore.schema import records as r
+from castore.schema import status
 from castore.schema.records import Record
 from castore.storage import layout
 from castore.storage.content import blobs
 from castore.storage.content.reading import Reader, Stored
 from castore.storage.layout import Place
 from castore.storage.log import generations
-from castore.storage.log.copying import Copier
 from castore.storage.log.manifest import Draft, Log
 from castore.storage.root import Root
 from castore.storage.tree import duplicates, removal
 from castore.storage.tree.counter import counter
 from castore.system import fs, host
 from castore.text import count, storable
+from castore.threads import kinds
 from castore.upkeep.inspection import Finding, Salvage, is_whole_blob
 
 _COPY_BYTES = 2**22
@@ -48,15 +49,13 @@ def repair_thread(root: Root, place: Place) -> Iterator[Finding]:
         pins: dict[str, int] = {}
 
         def fill(draft: Draft) -> None:
-            copier = Copier(root, salvage, draft)
-            for record in kept:
-                copier.copy(record)
+            generations.copy_all(root, salvage, draft, kept)
             draft.append(_repaired(salvage, draft.state, kept_at))
             pins.update(draft.state.pins)
             if draft.state.status == "held" and draft.state.shelf != "agenda":
                 draft.append(r.Move("agenda", header.beat))
 
-        generations.supersede(root, old, header, fill, lambda s: removal.seal_damaged(old, s))
+        generations.supersede(root, salvage, header, fill, lambda s: removal.seal_damaged(old, s))
     ops = [record.op for record in kept if r.is_checkpoint(record)]
     what = f"kept {count(len(ops), 'checkpoint')}" + (f", up to {max(ops)}" if ops else "")
     what += "".join(f"; pin {name!r} is at {op}" for name, op in pins.items())
@@ -66,7 +65,7 @@ def repair_thread(root: Root, place: Place) -> Iterator[Finding]:
 
 def _restore_blobs(root: Root, salvage: Salvage) -> Iterator[Finding]:
     """Set bad blobs aside, and link in the pool's copy of any that is then missing."""
-    folder, area = salvage.folder, layout.blobs(salvage.generation)
+    folder, area = salvage.folder, salvage.blobs
     for name in folder.names(area, fresh=True):
         if name.endswith(".zst") and not is_whole_blob(folder, f"{area}/{name}"):
             kept = blobs.set_aside(root, salvage, name)
@@ -86,16 +85,15 @@ def _relink(root: Root, salvage: Salvage, digests: list[str]) -> Iterator[Findin
         if salvage.folder.is_file(path) or not root.dir.is_file(pooled):
             continue
         if is_whole_blob(root.dir, pooled):
-            writer = blobs.BlobWriter(root, salvage)
-            writer.prepare()
+            blobs.make_folder(salvage)
             root.dir.link(pooled, salvage.folder, path)
-            writer.sync()
+            salvage.folder.sync(salvage.blobs)
             yield Finding(salvage.name, "repaired", "blob", f"restored {path} from the pool")
 
 
 def _keep_copy(root: Root, salvage: Salvage) -> str:
     """The manifest is copied, not linked: writers must see the original lose its last name."""
-    kept, area = root.new_quarantine(salvage.impulse), layout.blobs(salvage.generation)
+    kept, area = root.new_quarantine(salvage.impulse), salvage.blobs
     root.dir.mkdir(kept)
     root.dir.mkdir(f"{kept}/{area}")
     with root.dir.open(f"{kept}/{layout.manifest(salvage.generation)}", fs.NEW) as copy:
@@ -113,7 +111,7 @@ def _survivors(salvage: Salvage, hurt: set[int]) -> list[Record]:
     """A graph's checkpoints rest on earlier writes, so a graph keeps only what precedes the
     damage. Others keep every whole record, so that no recorded step need run again."""
     records = salvage.whole
-    if salvage.state.shape == "graph":
+    if not kinds.of(salvage.state).records_stand_alone:
         records = records[: next((gap for gap in salvage.gaps if gap), len(records))]
         records = [record for record in records if record.at < min(hurt, default=2**62)]
     saves = {record.op for record in records if r.is_checkpoint(record) and record.at not in hurt}
@@ -133,8 +131,8 @@ def _repaired(salvage: Salvage, state: r.State, kept_at: str) -> r.Repaired:
     why = f"repaired after damage; the old bytes are in {kept_at}"
     unread = salvage.gaps.count(len(salvage.whole))  # each damaged last line may have had one
     record = r.Repaired(by=host.operator(), why=why, op=salvage.highest_op + unread)
-    if (state.job or salvage.state.path) and state.status not in r.FINISHED:
-        record.status = "held"
+    if (state.job or salvage.state.path) and status.allows(state, "hold"):
+        status.mark(record, state, "hold")
     return record
 
 

@@ -6,11 +6,12 @@ from contextlib import ExitStack, suppress
 from castore.errors import Damaged
 from castore.schema import records as r
 from castore.storage import access, layout
+from castore.storage.content import pool
 from castore.storage.layout import Place
 from castore.storage.log.manifest import Moved
 from castore.storage.root import Root
-from castore.storage.tree import counter, duplicates, names, placement, removal, survey
-from castore.system import fs
+from castore.storage.tree import counter, duplicates, names, placement, survey, sweeping
+from castore.system import fs, shelter
 from castore.upkeep import repair as mending
 from castore.upkeep.inspection import Finding, Salvage, is_whole_blob
 
@@ -26,7 +27,12 @@ class Verifier:
         self._progress = progress or (lambda done, total: None)
         self._highest = (0, 0)
 
-    def run(self, only: Sequence[str] | None = None) -> Iterator[Finding]:
+    @shelter.sheltered
+    def run(self, only: Sequence[str] | None = None) -> list[Finding]:
+        """Check those threads, or the whole store."""
+        return list(self._findings(only))
+
+    def _findings(self, only: Sequence[str] | None) -> Iterator[Finding]:
         root = self.root
         with root.explained(), ExitStack() as stack:
             with suppress(FileNotFoundError, PermissionError) if not self.repair else ExitStack():
@@ -48,7 +54,7 @@ class Verifier:
                 yield from self._check_pool()
                 yield from self._check_counter()
                 if self.repair:
-                    removal.clear_temp(root)
+                    sweeping.clear_temp(root)
 
     def _check_folders(self) -> Iterator[Finding]:
         if self.repair:
@@ -176,7 +182,7 @@ class Verifier:
             place, log = found
             with log.exclusive:
                 placement.settle(self.root, place, log, seen)
-            removal.sweep_generations(self.root, log)
+            sweeping.finish(self.root, impulse)
 
     def _check_pool(self) -> Iterator[Finding]:
         root = self.root
@@ -188,7 +194,7 @@ class Verifier:
                     kept = root.set_aside("", path)
                     yield Finding("", "repaired", "pool", f"moved {path} to {kept}")
             elif self.repair:
-                removal.release(root, name)
+                pool.release(root, name)
 
     def _check_counter(self) -> Iterator[Finding]:
         """A copy can hold an older counter than its threads. A lost one rebuilds itself."""

@@ -41,17 +41,8 @@ class ThreadInfo:
     fix: str = ""
 
 
-def status_of(log: Log) -> Status:
-    """A run whose worker has died is failed, though only the next beat can write that down."""
-    if log.state.status != "running":
-        return log.state.status
-    with log.shared:
-        dead = log.state.status == "running" and not claims.is_claimed(log)
-        return "failed" if dead else log.state.status
-
-
 def info(root: Root, log: Log) -> ThreadInfo:
-    status = status_of(log)
+    status = claims.status_of(log)
     state = log.state
     job = log.get(state.job, r.Stage) if state.job else None
     target = root.dir.readlink(layout.name_link(log.impulse)) or ""

@@ -6,11 +6,12 @@ from datetime import datetime
 
 from castore import units
 from castore.graphs import lookup
+from castore.graphs.kind import keys_of
 from castore.schema import records as r
 from castore.schema.records import Record
 from castore.storage.log.manifest import Log
 from castore.text import count
-from castore.threads import checkpoints
+from castore.threads import checkpoints, kind
 
 
 @dataclass(frozen=True)
@@ -36,7 +37,7 @@ class Event:
 def events(log: Log, records: Iterable[Record]) -> Iterator[tuple[Record, Event]]:
     for record in records:
         if described := _describe(record):
-            own = checkpoints.is_listed(record)
+            own = kind.is_listed(record)
             error = record.error if isinstance(record, r.Fail | r.Step) else None
             origin = log.header.origin if isinstance(record, r.Header | r.Forked) else None
             event = Event(
@@ -50,8 +51,8 @@ def events(log: Log, records: Iterable[Record]) -> Iterator[tuple[Record, Event]
                 summary=_fork(origin) if origin and record.kind == "fork" else described[1],
                 by=getattr(record, "by", ""),
                 why="" if origin else getattr(record, "why", ""),
-                pins=[name for name, op in log.state.pins.items() if own and op == record.op],
-                keys=list(checkpoints.own_entries(record)) if own else [],
+                pins=checkpoints.pins_at(log, record.op) if own else [],
+                keys=list(keys_of(record)) if own else [],
                 traceback=error.traceback if error else "",
                 origin=origin,
             )

@@ -17,6 +17,7 @@ from castore.storage.root import Root
 from castore.storage.tree import survey
 from castore.system import clock
 from castore.text import command
+from castore.threads import claims
 from castore.views import diagnosis
 
 _NEEDS_HELP = ("failed", "stalled", "held", "unresolved")
@@ -69,7 +70,7 @@ def health(root: Root, agenda: Agenda | None = None, *, causes: bool = True) -> 
 def _status(root: Root, entry: Entry) -> r.Status:
     if entry.state.status != "running":
         return entry.state.status
-    return access.visit(root, entry.impulse, diagnosis.status_of) or "running"
+    return access.visit(root, entry.impulse, claims.status_of) or "running"
 
 
 def _stuck(root: Root, entries: list[Entry], statuses: dict[str, r.Status]) -> list[Stuck]:

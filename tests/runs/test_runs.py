@@ -468,7 +468,7 @@ def test_a_cancelled_arun_frees_the_claim(store):
         task.cancel()
         await asyncio.wait([task])
         note("", "fast")
-        await asyncio.to_thread(wait_for, lambda: store.thread("t").status == "failed")
+        assert store.thread("t").status != "running"
         return await store.arun(job, thread="t")
 
     assert asyncio.run(main()) == "x"

@@ -47,7 +47,7 @@ def test_marks_and_line_endings_change_nothing(encoding, ending):
 
 
 def test_the_template_shows_the_real_defaults():
-    text = config.TEMPLATE.format(format=1, shared="false")
+    text = config.TEMPLATE.format(format=2, shared="false")
     assert config.parse(text.encode(), "c") == config.Config()
     uncommented = config.parse(re.sub(r"(?m)^# (\w+ = )", r"\1", text).encode(), "c")
     assert uncommented == config.Config(

@@ -9,10 +9,13 @@ import tempfile
 import warnings
 from contextlib import suppress
 from pathlib import Path
+from unittest import mock
 
 import pytest
 
 import castore
+from castore.storage import layout
+from castore.storage.log.manifest import Log
 from castore.system import fs, mounts
 from tests import faulty
 from tests.faulty import FaultyOS, Killed, NoSyncOS
@@ -75,6 +78,21 @@ def nothing(store, clock):
     pass
 
 
+def in_format_1(store, clock):
+    with mock.patch.object(layout, "FORMAT", 1):
+        saved(store, clock)
+    tree = store._root.dir
+    with tree.open("config.toml", fs.SYNCED) as file:
+        file.commit(file.read(0, 999).index(b"format = 2"), b"format = 1")
+
+
+def abandoned(store, clock):
+    """A writer has died between linking its blob in and appending."""
+    saved(store, clock)
+    with mock.patch.object(Log, "write", side_effect=Killed), suppress(Killed):
+        store.thread("t").save(big(3))
+
+
 def tidy(store):
     if problems := store.beat().problems:
         raise castore.Error(problems)
@@ -88,6 +106,8 @@ def prune(store):
 CHANGES = {
     "create": (nothing, lambda store: store.thread("t").save(big(1))),
     "save": (saved, lambda store: store.thread("t").save(big(3))),
+    "upgrade": (in_format_1, lambda store: store.thread("t").save(big(3))),
+    "sweep": (abandoned, tidy),
     "stage": (nothing, lambda store: store.stage(job, thread="t")),
     "step": (nothing, lambda store: store.run(job, thread="t")),
     "stall": (failed, tidy),
@@ -170,7 +190,7 @@ def check_invariants(store, bench, after, acked, returned):
     assert not set(ran) & {record.slot for record in acked if record.kind == "step"}
     assert {t.status for t in store.threads()} <= {"open", "done", "resolved", "stalled"}
     stalled_names = [thread.name for thread in store.threads(status="stalled")]
-    assert os.listdir(bonds(store) / "tmp") == []
+    assert os.listdir(bonds(store) / "tmp") == os.listdir(bonds(store) / "writing") == []
     assert [
         str(p.relative_to(bonds(store))) for p in sorted(bonds(store).glob("checkpoints/*/*"))
     ] == [f"checkpoints/stalled/{n}" for n in stalled_names]
@@ -179,7 +199,8 @@ def check_invariants(store, bench, after, acked, returned):
         assert b'"cause"' in (bonds(store) / "threads" / name / "diagnosis.json").read_bytes()
     for folder in bonds(store).glob("history/*/*"):
         leftovers = [p for p in folder.iterdir() if not p.name.startswith("claim")]
-        assert len(leftovers) <= 2, leftovers  # one manifest and its blobs
+        leftovers = [p for p in leftovers if p.name != "swept" or os.listdir(p)]  # a probe of it
+        assert len(leftovers) <= 3, leftovers  # one manifest, its blobs, and the link to them
     assert [each for each in store.verify() if each.level == "damage"] == []
     if bench.before["t"] and not found["t"]:
         store.thread("bystander").delete()
@@ -201,13 +222,17 @@ def either_mount(request, monkeypatch):
     monkeypatch.setattr(mounts, "mount_of", lambda _: mounts.Mount(request.param))
 
 
+def half(fd, data, at):
+    return fd, data[: len(data) // 2], at
+
+
 @pytest.mark.parametrize("name", CHANGES)
 def test_a_power_cut_at_every_call(bench, name):
     test, images = bench(name), {}
 
     def cut(call, args):
         if call in faulty.WRITES:
-            for image in test.cuts(args if call == "pwrite" else None):
+            for image in test.cuts(half(*args) if call == "pwrite" else None):
                 images[image] = list(test.acked)
 
     test.disk.before = cut

@@ -7,14 +7,14 @@ from pathlib import Path
 import pytest
 
 import castore
-from castore.storage.tree import removal
 from castore.system import fs
 from tests import faulty
-from tests.helpers import damage, holds
+from tests.helpers import backup_running, damage, holds
 from tests.storage.test_crashes import CHANGES, bench, big, each_call  # noqa: F401 - `bench` is a fixture
 
 DISPENSABLE = (
     "tmp/",
+    "writing/",
     "objects/",
     "signals/",
     "locks/",
@@ -104,7 +104,7 @@ def test_a_resolution_file_does_not_come_back_for_a_graphs_next_turn(disk):
     store.stage("job", thread="t")
     store._root.dir.write_new("threads/t/resolution", b"")
     disk.sync_everything()
-    with store._root.tidy_lock(shared=True):
+    with backup_running(store):
         assert store.beat().resolved == 1
     assert not any(path.endswith("resolution") for path in files(disk.image()))
 
@@ -114,7 +114,7 @@ def test_a_repair_destroys_no_byte_wherever_it_is_cut(disk, fault):
     store = castore.Store("disk/store")
     for n in (1, 2):
         store.thread("t").save(big(n))
-    tree, blob = store._root.dir, f"threads/t/blobs/{os.listdir('disk/store/bonds/objects')[0]}"
+    tree, blob = store._root.dir, f"threads/t/all-blobs/{os.listdir('disk/store/bonds/objects')[0]}"
     if fault in ("line", "blob"):
         with tree.open(blob if fault == "blob" else "threads/t/manifest.jsonl", fs.UPDATE) as file:
             file.write(file.stat().st_size - 60, b"EVIDENCE")
@@ -142,7 +142,7 @@ def test_finishing_what_a_killed_process_began_is_itself_safe_to_cut(bench, name
         test.disk.before = cut
         assert store.thread("t").exists
         if tidy:
-            removal.clear_temp(store._root)
+            store.prune()
         cut()
         for image in images:
             test.check(image, after, [], returned=False)

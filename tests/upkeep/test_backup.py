@@ -11,6 +11,7 @@ import castore
 from castore.system import fs
 from tests import faulty
 from tests.helpers import (
+    backup_running,
     bonds,
     damage,
     disk_bytes,
@@ -141,7 +142,7 @@ def test_only_a_backup_of_this_store_is_written_to(store, cli):
 
 def test_writers_and_beats_do_not_wait_for_a_backup(store, clock):
     store.run(len, "", thread="run")
-    with reopen(store)._root.tidy_lock(shared=True):
+    with backup_running(store):
         for n in range(4):
             store.thread("t", keep_last=1).save(big(n))
         assert (store.beat().archived, len(store.thread("t").history())) == (0, 4)

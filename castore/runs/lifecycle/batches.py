@@ -10,7 +10,7 @@ from castore.storage import access
 from castore.storage.log.manifest import Log
 from castore.storage.root import Root
 from castore.threads import listing
-from castore.views.diagnosis import status_of
+from castore.threads.claims import status_of
 
 
 @dataclass(frozen=True)

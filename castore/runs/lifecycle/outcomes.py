@@ -1,5 +1,6 @@
 """The record that ends an attempt: done, parked, failed, stalled or held."""
 
+from contextlib import suppress
 from typing import Any
 
 from castore import units
@@ -9,13 +10,16 @@ from castore.runs.replay import failures
 from castore.runs.replay.run import Run
 from castore.runs.replay.scopes import Scope
 from castore.schema import records as r
+from castore.schema import status
 from castore.schema.records import State
 from castore.storage import access
 from castore.storage.content.reading import Reader
+from castore.storage.log.commit import commit
 from castore.storage.log.manifest import Log
 from castore.storage.root import Root
 from castore.system import clock, host
 from castore.text import quoted, storable
+from castore.threads.claims import Lease
 from castore.values import decoding, encoding
 from castore.views import diagnosis
 from castore.views.questions import open_questions
@@ -25,7 +29,10 @@ def conclude(scope: Scope, result: Any, error: BaseException | None) -> Any:
     """Record how the handler ended. Returns its result, or raises what its caller should see."""
     run = scope.run
     run.closed = True
-    interrupted, parked = isinstance(error, KeyboardInterrupt), False
+    interrupted, parked = (
+        isinstance(error, KeyboardInterrupt) or type(error).__name__ == "CancelledError",
+        False,
+    )
     try:
         if not run.fatal and (scope.parked or run.waiting or run.paused or interrupted):
             if not interrupted:
@@ -39,7 +46,9 @@ def conclude(scope: Scope, result: Any, error: BaseException | None) -> Any:
             run.check_all_used()
             plain = encoding.encode(result, f"the result of {run.job.path!r}")
             result = decoding.decode(plain)
-            run.commit(r.Done(status="done"), {"result": plain})
+            run.commit(
+                r.Done(), {"result": plain}, lambda done, now: status.mark(done, now, "finish")
+            )
             return result
     except Error as problem:
         run.doom(problem)
@@ -51,30 +60,42 @@ def conclude(scope: Scope, result: Any, error: BaseException | None) -> Any:
 
 
 def _park(run: Run, paused: bool) -> None:
-    record = r.Park()
-
-    def adjust(state: State) -> bool:
-        answered = any(ask.slot not in state.asked for ask in run.waiting)
+    def adjust(record: r.Park, state: State) -> r.Park:
+        if paused or any(ask.slot not in state.asked for ask in run.waiting):
+            return status.mark(record, state, "pause")
         deadlines = [ask.deadline for ask in run.waiting if ask.deadline is not None]
-        record.status = "pending" if paused or answered else "waiting"
-        record.due = min(deadlines) if deadlines and record.status == "waiting" else None
-        return True
+        return status.mark(record, state, "wait", min(deadlines, default=None))
 
-    run.commit(record, None, adjust)
+    run.commit(r.Park(), None, adjust)
+
+
+def hand_back(root: Root, name: str, lease: Lease) -> None:
+    """Pause an attempt that was interrupted before its handler began, or as it ended."""
+
+    def decide(log: Log) -> r.Park | None:
+        lease.check(log)
+        return status.mark(r.Park(), log.state, "pause")
+
+    if lease.active and lease.attempt is not None:
+        with suppress(Error):  # it has an outcome after all; or the next beat finds it dead
+            access.existing(root, name, lambda log: commit(root, log, decide))
 
 
 def _fail(run: Run, error: BaseException) -> None:
     slot, recorded = _blame(run, error)
     described = failures.describe(error)
-    record = r.Fail(described, run.attempt, host.worker(), slot, recorded)
-    # A recorded failure would only be replayed, so there is no use in trying again.
-    delay_s = policy.delay_after(run.job.retry, run.log.state.failures + 1, error)
-    record.status = "stalled" if delay_s is None or recorded else "failed"
-    record.due = clock.now() + delay_s if delay_s is not None and not recorded else None
+
+    def adjust(record: r.Fail, state: State) -> r.Fail:
+        # A recorded failure would only be replayed, so there is no use in trying again.
+        delay_s = policy.delay_after(run.job.retry, state.failures + 1, error)
+        if delay_s is None or recorded:
+            return status.mark(record, state, "give up")
+        return status.mark(record, state, "fail", clock.now() + delay_s)
+
     try:
-        run.commit(record)
+        run.commit(r.Fail(described, run.attempt, host.worker(), slot, recorded), None, adjust)
         how = f"{described.type}: {described.message}"
-        access.existing(run.root, run.name, lambda log: hold_unsettled(run.root, log, how))
+        run.with_log(lambda log: hold_unsettled(run.root, log, how))
     except Error as problem:
         if not isinstance(problem, Conflict) and not isinstance(error, Error):
             error.add_note(f"castore could not record this failure: {problem}")
@@ -95,34 +116,35 @@ def _blame(run: Run, error: BaseException | None) -> tuple[str, bool]:
 def record_death(root: Root, log: Log) -> None:
     """Count the attempt of a worker that died. The caller holds the claim, which proves it."""
 
-    def decide(state: State) -> r.Fail | None:
+    def decide(log: Log) -> r.Fail | None:
+        state = log.state
         if state.status != "running":
             return None
         worker = next((each.worker for each in log.backwards() if isinstance(each, r.Attempt)), "")
         died = r.Failure("WorkerDied", f"worker {worker} ended without a word")
-        record = r.Fail(died, state.attempt, worker, status="stalled")
-        if state.failures + 1 < log.get(state.job, r.Stage).retry.attempts:
-            record.status, record.due = (
-                "failed",
-                min(state.time, clock.now() - 1),
-            )  # due at once: a crash is a pause
-        return record
+        record = r.Fail(died, state.attempt, worker)
+        if state.failures + 1 >= log.get(state.job, r.Stage).retry.attempts:
+            return status.mark(record, state, "give up")
+        at_once = min(state.time, clock.now() - 1)  # a crash is a pause
+        return status.mark(record, state, "fail", at_once)
 
-    access.commit(root, log, decide)
+    if log.state.status == "running":
+        commit(root, log, decide)
     hold_unsettled(root, log, "its worker stopped inside it")
 
 
 def hold_unsettled(root: Root, log: Log, how: str) -> None:
     """Hold a run that has begun a `once` step and has no outcome for it."""
 
-    def decide(state: State) -> r.Hold | None:
+    def decide(log: Log) -> r.Hold | None:
+        state = log.state
         if not state.unsettled or (state.cause and isinstance(log.record_at(state.cause), r.Hold)):
             return None
         why = f"outcome unknown for step {next(iter(state.unsettled))!r}: {how}"
-        return r.Hold(why=storable(why), status="held")
+        return status.mark(r.Hold(why=storable(why)), state, "hold")
 
     if log.state.unsettled:
-        access.commit(root, log, decide)
+        commit(root, log, decide)
 
 
 def held(root: Root, log: Log) -> Held:

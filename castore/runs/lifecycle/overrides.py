@@ -7,10 +7,11 @@ from castore.errors import Busy, Conflict, NotFound, UsageError
 from castore.runs.replay.gates import UNSET
 from castore.runs.replay.run import Run
 from castore.schema import records as r
-from castore.schema.records import Record, State
-from castore.storage import access
-from castore.storage.content.packing import Encoded, Packer
+from castore.schema import status
+from castore.schema.records import Record
+from castore.storage.content.packing import Encoded
 from castore.storage.content.reading import Reader
+from castore.storage.log.commit import commit
 from castore.storage.log.manifest import Log
 from castore.storage.root import Root
 from castore.system import clock, host
@@ -23,22 +24,11 @@ R = TypeVar("R", bound=Record)
 
 
 def _commit(
-    root: Root, log: Log, encoded: Mapping[str, Encoded], decide: Callable[[State], R | None]
+    root: Root, log: Log, encoded: Mapping[str, Encoded], decide: Callable[[Log], R | None]
 ) -> R | None:
-    """`decide` is asked first with no write, so that a refusal leaves no blob behind."""
-    with log.shared:
-        if decide(log.state) is None:
-            return None
-    with Packer(root, log) as packer:
-        values = packer.pack_all(encoded, None)
-
-    def filled(state: State) -> R | None:
-        if record := decide(state):
-            record.values, record.stored = values, packer.stored
-        return record
-
-    record = access.commit(root, log, filled)
-    root.ring()
+    record = commit(root, log, decide, lambda packer: packer.pack_all(encoded, None))
+    if record:
+        root.ring()
     return record
 
 
@@ -77,19 +67,17 @@ def answer(root: Root, log: Log, gate: str | None, value: Any, by: str | None) -
     plain = encoding.encode(value, "the answer")
     ask = _open_question(log, gate)
 
-    def decide(state: State) -> r.Answer | None:
-        if ask is None or ask.slot not in state.asked:
-            slots.append(_require_same_answer(root, log, ask.slot if ask else gate, value))
+    def decide(log: Log) -> r.Answer | None:
+        if ask is None or ask.slot not in log.state.asked:
             return None
         if ask.deadline is not None and clock.now() >= ask.deadline:
             raise _too_late(log, ask.slot)
-        slots.append(ask.slot)
-        woken: r.Status | None = "pending" if state.status == "waiting" else None
-        return _signed(r.Answer(slot=ask.slot, name=ask.name, status=woken), by)
+        record = _signed(r.Answer(slot=ask.slot, name=ask.name), by)
+        return status.mark_if_changed(record, log.state, "answer")
 
-    slots: list[str] = []
-    _commit(root, log, {"result": plain}, decide)
-    return slots[-1]
+    if record := _commit(root, log, {"result": plain}, decide):
+        return record.slot
+    return _require_same_answer(root, log, ask.slot if ask else gate, value)
 
 
 def _open_question(log: Log, gate: str | None) -> r.Ask | None:
@@ -169,19 +157,19 @@ def retry(
     _require_idle_run(log, "retry", breaking=break_claim)
     forget = list(_slots(root, log, step)) if step is not None else []
     if break_claim:
-        _commit(root, log, {}, lambda state: _signed(r.Break(state.epoch + 1), by, why))
+        _commit(root, log, {}, lambda log: _signed(r.Break(log.state.epoch + 1), by, why))
         if not log.state.job:
             return None
 
-    def decide(state: State) -> r.Retried:
+    def decide(log: Log) -> r.Retried:
         _require_idle_run(log, "retry")
-        for slot in () if break_claim or forget else state.unsettled:
+        for slot in () if break_claim or forget else log.state.unsettled:
             raise UsageError(
                 f"thread {log.name!r} has begun the `once` step {slot!r}, with its outcome unknown",
                 hint=f"if it did not happen, add --step {quoted(slot)}; if it did, "
                 f"`castore resolve {quoted(log.name)} --step {quoted(slot)} --value JSON`",
             )
-        return _signed(r.Retried(forget, status="pending"), by, why)
+        return status.mark(_signed(r.Retried(forget), by, why), log.state, "retry")
 
     _commit(root, log, {}, decide)
     return next(iter(forget), None)
@@ -193,17 +181,17 @@ def resolve(
     """Finish a thread without its handler, or give one step its result and let the run go on."""
     if step is None:
         encoded = {} if value is UNSET else {"result": encoding.encode(value, "the value")}
-        _finish(root, log, "resolve", _signed(r.Resolve(status="resolved"), by, why), encoded)
+        _finish(root, log, "resolve", _signed(r.Resolve(), by, why), encoded)
         return None
     _require_idle_run(log, "resolve a step of")
     (call,) = _slots(root, log, step).values()
     if isinstance(call, r.Ask):
         raise UsageError(f"{call.slot!r} is a gate, not a step", hint="use `castore answer`")
 
-    def decide(state: State) -> r.Step:
+    def decide(log: Log) -> r.Step:
         _require_idle_run(log, "resolve a step of")
-        record = r.Step(slot=call.slot, name=call.name, digest=call.digest, status="pending")
-        return _signed(record, by, why)
+        record = r.Step(slot=call.slot, name=call.name, digest=call.digest)
+        return status.mark(_signed(record, by, why), log.state, "retry")
 
     result = encoding.encode(None if value is UNSET else value, "the value")
     _commit(root, log, {"result": result}, decide)
@@ -211,16 +199,16 @@ def resolve(
 
 
 def cancel(root: Root, log: Log, by: str | None, why: str) -> None:
-    _finish(root, log, "cancel", _signed(r.Cancel(status="cancelled"), by, why), {})
+    _finish(root, log, "cancel", _signed(r.Cancel(), by, why), {})
 
 
 def _finish(
-    root: Root, log: Log, verb: str, record: Record, encoded: Mapping[str, Encoded]
+    root: Root, log: Log, verb: status.Event, record: Record, encoded: Mapping[str, Encoded]
 ) -> None:
     """A worker that has the thread is stopped at its next commit."""
 
-    def decide(state: State) -> Record:
+    def decide(log: Log) -> Record:
         _require_unfinished(log, verb)
-        return record
+        return status.mark(record, log.state, verb)
 
     _commit(root, log, encoded, decide)

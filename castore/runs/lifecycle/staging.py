@@ -8,12 +8,13 @@ from castore.runs import policy
 from castore.runs.handlers import FALLBACK, Arguments, Handler
 from castore.runs.policy import Retry
 from castore.schema import records as r
+from castore.schema import status
 from castore.storage import access, layout
-from castore.storage.content.packing import Packer
 from castore.storage.content.reading import Reader
+from castore.storage.log.commit import Unborn, commit
 from castore.storage.log.manifest import Draft, Log
 from castore.storage.root import Root
-from castore.storage.tree.counter import counter
+from castore.storage.tree import counter
 from castore.text import command, is_utf8
 from castore.values import decoding
 
@@ -46,21 +47,23 @@ class Request:
             what = "wait for itself" if thread in after else "be staged for the fallback handler"
             raise UsageError(f"thread {thread!r} can't {what}", hint="it would never start")
 
-    def _record(self, log: Log, seq: int) -> r.Stage:
-        with Packer(self.root, log) as packer:
-            values = packer.pack_all(self._encoded, None)
-        record = r.Stage(seq, self._policy, self.arguments.params, self._lane, self._after)
-        record.path, record.values, record.stored = self.handler.path, values, packer.stored
-        record.status = "held" if self._hold else "pending"
-        return record
+    def _commit(self, log: Log, seq: int | None = None, job: int = 0) -> r.Stage | None:
+        """Stage this, if `job` is still the thread's latest. A new thread has its own number."""
 
-    def create(self, then: Callable[[Draft], object] | None = None) -> tuple[Log, bool]:
-        def fill(draft: Draft) -> None:
-            draft.append(self._record(draft, draft.header.seq))
-            if then:
-                then(draft)
+        def decide(log: Log) -> r.Stage | None:
+            if log.state.job != job:
+                return None
+            number = log.header.seq if seq is None else seq
+            record = r.Stage(number, self._policy, self.arguments.params, self._lane, self._after)
+            record.path = self.handler.path
+            return status.mark(record, log.state, "stage on hold" if self._hold else "stage")
 
-        return access.create(self.root, self.thread, fill, in_order=self._lane is not None)
+        return commit(self.root, log, decide, lambda packer: packer.pack_all(self._encoded, None))
+
+    def create(self, then: Callable[[Draft], object] | None = None) -> None:
+        """Raises Moved if the thread is there already."""
+        in_order = self._lane is not None
+        self._commit(Unborn(self.root, self.thread, then=then, staged=True, in_order=in_order))
 
     def is_new_to(self, log: Log) -> bool:
         """Whether an existing thread lacks this work; raises if it holds other work."""
@@ -98,19 +101,11 @@ class Request:
             job = log.refresh().job
             if not self.is_new_to(log):
                 return
-            with counter(self.root) as count:
-                seq = count.next_seq()
-            record = self._record(log, seq)
-            if access.commit(self.root, log, lambda now: record if now.job == job else None):  # noqa: B023
+            if self._commit(log, counter.next_seq(self.root), job):
                 return
 
     def stage(self) -> None:
-        def place(log: Log | None) -> None:
-            log, made = (log, False) if log else self.create()
-            if not made:
-                self.add_to(log)
-
-        access.using(self.root, self.thread, place)
+        access.using(self.root, self.thread, lambda log: self.add_to(log) if log else self.create())
         self.root.ring()
 
 

@@ -110,8 +110,8 @@ class Call:
             self.shown, slot=self.slot, name=self.spec.name, digest=self.digest, **fields
         )
         record.work_s, record.tries = round(self.work_s, 6), self.tries
-        self.run.commit(record, encoded)
-        self.run.spent[record.op] = round(time.perf_counter() - started, 6)
+        if written := self.run.commit(record, encoded):
+            self.run.spent[written.op] = round(time.perf_counter() - started, 6)
 
     def fail(self, error: Exception) -> float | None:
         """Take note of an error. Returns how long to wait before another try, if there is one."""

@@ -58,10 +58,12 @@ async def run_async(call: Call, work: Callable[[], Any]) -> Any:
 
 
 async def _live(call: Call, work: Callable[[], Any]) -> Any:
-    from asyncio import sleep, to_thread
+    from asyncio import sleep
+
+    from castore.system.offloading import offload
 
     while True:
-        await to_thread(call.start) if call.start_waits else call.start()
+        await offload(call.start) if call.start_waits else call.start()
         try:
             with call:
                 result = await work()
@@ -77,7 +79,9 @@ async def _to_the_end(record: Callable[[Any], Any], outcome: object) -> Any:
     """A thread can't be cancelled, so wait for it: no write may outlive its step."""
     import asyncio
 
-    writing = asyncio.ensure_future(asyncio.to_thread(record, outcome))
+    from castore.system.offloading import to_the_end
+
+    writing = asyncio.ensure_future(to_the_end(record, outcome))
     try:
         return await asyncio.shield(writing)
     except asyncio.CancelledError:

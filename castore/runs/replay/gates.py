@@ -82,7 +82,7 @@ def settled(
     if asked.deadline is not None and clock.now() >= asked.deadline:
         run.go_live()
         timeout = r.Answer(timed_out=True, slot=slot, name=asked.name)
-        if run.commit(timeout, fallback, lambda state: slot in state.asked):
+        if run.commit(timeout, fallback, lambda record, now: record if slot in now.asked else None):
             return True
     run.waiting.append(asked)
     return False

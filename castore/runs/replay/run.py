@@ -1,16 +1,19 @@
 """One attempt's view of its run: what is recorded, and the fenced way to record more."""
 
 import threading
+import weakref
 from collections.abc import Callable, Iterable, Mapping
+from contextlib import suppress
 from typing import Any, TypeVar
 
 from castore.errors import Conflict, Diverged
 from castore.schema import records as r
-from castore.schema.records import Record, State
+from castore.schema.records import Record, State, Value
 from castore.storage import access
 from castore.storage.content.packing import Encoded, Packer
 from castore.storage.content.reading import Reader
-from castore.storage.log.manifest import Log
+from castore.storage.log.commit import commit
+from castore.storage.log.manifest import Log, Moved
 from castore.storage.root import Root
 from castore.text import command, quoted
 from castore.threads.claims import Lease
@@ -33,11 +36,12 @@ class Run:
     """With no lease it is a rehearsal, which parks where it would first have to write."""
 
     def __init__(self, root: Root, log: Log, lease: Lease | None) -> None:
-        self.root, self.log, self.lease = root, log, lease
+        self.root, self.lease = root, lease
+        self._log = weakref.ref(log)  # only the store's budget keeps a manifest open
+        self._generation = log.generation
+        self.state = log.state  # as this attempt last saw it
         self.name, self.id = log.name, log.header.id
         self.attempt = log.state.attempt
-        if lease:
-            lease.attempt = self.attempt
         self.job = log.get(log.state.job, r.Stage)
         self.used: set[str] = set()
         self.waiting: list[r.Ask] = []
@@ -50,15 +54,15 @@ class Run:
         self.spent: dict[int, float] = {}
         self.mutex = threading.RLock()
         self._names_checked = False
-        self._load()
+        self._load(log)
 
-    def _load(self) -> None:
+    def _load(self, log: Log) -> None:
         self.recorded: dict[str, r.Step | r.Ask] = {}
         self.answers: dict[str, r.Answer] = {}
         self.last_in_scope: dict[str, int] = {}
         self._latest: dict[str, r.Step] = {}
-        state = self.log.state
-        for record in self.log.records(state.job if state.shape == "graph" else 0):
+        state = log.state
+        for record in log.records(state.job if state.shape == "graph" else 0):
             if isinstance(record, r.Call):
                 self._note(record)
             elif isinstance(record, r.Retried):
@@ -78,21 +82,27 @@ class Run:
             self._latest[record.name] = record
         self.last_in_scope[scope_of(record.slot)] = record.at
 
-    def _with_log(self, work: Callable[[Log], T]) -> T:
+    def with_log(self, work: Callable[[Log], T]) -> T:
         def current(log: Log | None) -> T:
             if log is None or log.header.id != self.id:
                 raise Conflict(
                     f"thread {self.name!r} was deleted while it ran", hint="stop this worker"
                 )
-            if log is not self.log:
+            if log is not self._log():
                 with self.mutex:
-                    replaced, self.log = log.generation != self.log.generation, log
-                    if replaced:
-                        self._load()
-            return work(log)
+                    if log.generation > self._generation:
+                        self._load(log)
+                        self._generation = log.generation
+                    elif log.generation < self._generation:
+                        raise Moved
+                    self._log = weakref.ref(log)
+            try:
+                return work(log)
+            finally:
+                self.state = log.state
 
         try:
-            return access.using(self.root, self.name, current, self.log)
+            return access.using(self.root, self.name, current, self._log())
         except Exception as error:
             raise self.doom(error) from error.__cause__
 
@@ -117,7 +127,7 @@ class Run:
             reader = Reader(log, self.root.values)
             return decoding.load(reader, reader.locate(find(), key))
 
-        return self._with_log(read)
+        return self.with_log(read)
 
     def go_live(self) -> None:
         """Call this before doing or recording anything new."""
@@ -130,7 +140,7 @@ class Run:
         if self.lease is None or pausing.is_set():
             self.paused = True
             raise Parked
-        self._with_log(self._fence)  # an ousted worker must not even start the next step
+        self.with_log(self._fence)  # an ousted worker must not even start the next step
 
     def check_names(self) -> None:
         """A renamed step must stop the run before its work is done again under the new name."""
@@ -176,28 +186,23 @@ class Run:
         self,
         record: R,
         encoded: Mapping[str, Encoded] | None = None,
-        adjust: Callable[[State], bool] | None = None,
+        adjust: Callable[[R, State], R | None] | None = None,
     ) -> R | None:
-        """Append a record if this attempt is still the current one, and `adjust` agrees."""
+        """Append a record if this attempt is still the current one, as `adjust` leaves it."""
+        while self.spent:
+            with suppress(KeyError):
+                record.spent.update([self.spent.popitem()])
 
-        def write(log: Log) -> R | None:
-            if encoded:
-                before = self._latest.get(record.name) if isinstance(record, r.Step) else None
-                with Packer(self.root, log) as packer:
-                    record.values = packer.pack_all(encoded, before)
-                record.stored = packer.stored
-            return access.commit(self.root, log, lambda state: decide(log, state))
+        def pack(packer: Packer) -> dict[str, Value]:
+            before = self._latest.get(record.name) if isinstance(record, r.Step) else None
+            return packer.pack_all(encoded or {}, before)
 
-        def decide(log: Log, state: State) -> R | None:
+        def decide(log: Log) -> R | None:
             assert self.lease is not None
             self.lease.check(log)
-            if adjust and not adjust(state):
-                return None
-            while self.spent:
-                record.spent.update([self.spent.popitem()])
-            return record
+            return adjust(record, log.state) if adjust else record
 
-        written = self._with_log(write)
+        written = self.with_log(lambda log: commit(self.root, log, decide, pack, at_once=True))
         if isinstance(written, r.Call):
             with self.mutex:
                 self._note(written)

@@ -25,7 +25,7 @@ from castore.runs.replay.run import Parked, Run
 from castore.schema import records as r
 from castore.text import storable
 
-_active: "weakref.WeakSet[Run]" = weakref.WeakSet()
+_active: set[Run] = set()
 os.register_at_fork(after_in_child=_active.clear)
 
 

@@ -1,6 +1,13 @@
 """Cutting large values where their content says, so that an insertion moves few boundaries."""
 
+import functools
 from collections.abc import Iterable, Iterator
+from typing import TYPE_CHECKING
+
+from castore.system import shelter
+
+if TYPE_CHECKING:
+    from pyfastcdc import FastCDC
 
 CHUNK_MIN_BYTES = 2**20
 CHUNK_MAX_BYTES = 4 * 2**20
@@ -8,11 +15,17 @@ CHUNK_MAX_BYTES = 4 * 2**20
 Buffer = bytes | memoryview
 
 
-def chunks(segments: Iterable[Buffer]) -> Iterator[Buffer]:
-    """The segments' bytes, cut anew. What their owner could still change is copied."""
+@functools.cache
+@shelter.sheltered  # a signal handler's save must not meet the module half imported
+def _cutter() -> "FastCDC":
     from pyfastcdc import FastCDC
 
-    cutter = FastCDC(CHUNK_MIN_BYTES, min_size=CHUNK_MIN_BYTES, max_size=CHUNK_MAX_BYTES)
+    return FastCDC(CHUNK_MIN_BYTES, min_size=CHUNK_MIN_BYTES, max_size=CHUNK_MAX_BYTES)
+
+
+def chunks(segments: Iterable[Buffer]) -> Iterator[Buffer]:
+    """The segments' bytes, cut anew. What their owner could still change is copied."""
+    cutter = _cutter()
 
     def first_cut(data: Buffer) -> int:
         return next(iter(cutter.cut_buf(data))).length

@@ -5,7 +5,6 @@ from typing import NamedTuple, Self
 
 import msgspec
 from blake3 import blake3
-from msgspec.structs import replace
 
 from castore.errors import Damaged
 from castore.schema.records import Record, Value
@@ -13,6 +12,7 @@ from castore.storage.content import blobs, delta
 from castore.storage.content.blob_queue import BlobQueue
 from castore.storage.content.chunking import CHUNK_MIN_BYTES, Buffer, chunks
 from castore.storage.content.reading import SPLICED_MAX_BYTES, Reader, Stored
+from castore.storage.content.scratch import Scratch
 from castore.storage.log.manifest import Log
 from castore.storage.root import Root
 
@@ -24,7 +24,7 @@ _HASHED_BYTES = 4096  # below this, the checksum of its line vouches for an inli
 _READABLE_BYTES = 1024
 _SOURCE_MIN_BYTES = 128
 _INLINE_BYTES_PER_RECORD = 4 * 2**20
-_LISTED_BLOBS_MAX = 16
+_LISTED_BLOBS_MAX = 1024
 # Every 64th delta is taken against the value 64 back, and every 4,096th against the one 4,096
 # back. So a chain is under 200 deep, and a byte is stored at most once for each level.
 _SKIPS = (4096, 64)
@@ -42,12 +42,12 @@ class Encoded(NamedTuple):
 
 
 class Packer:
-    """Plans the values of one record. Their blobs are durable once the `with` block ends."""
+    """Plans the values of one record. Their blobs are in `scratch` once the `with` block ends."""
 
-    def __init__(self, root: Root, log: Log) -> None:
+    def __init__(self, root: Root, log: Log, scratch: Scratch) -> None:
         self.reader = Reader(log, root.values)
         self.stored = 0
-        self._root, self._log = root, log
+        self._root, self._log, self._scratch = root, log, scratch
         self._inline_left = _INLINE_BYTES_PER_RECORD
         self._files: BlobQueue | None = None
 
@@ -60,7 +60,7 @@ class Packer:
 
     @property
     def _queue(self) -> BlobQueue:
-        self._files = self._files or BlobQueue(self._root, self._log)
+        self._files = self._files or BlobQueue(self._log, self._scratch)
         return self._files
 
     def pack_all(self, encoded: Mapping[str, Encoded], before: Record | None) -> dict[str, Value]:
@@ -185,17 +185,9 @@ class Packer:
         if len(digests) <= _LISTED_BLOBS_MAX:
             value.blobs = digests
         else:
-            value.index = self._queue.add(msgspec.json.encode(digests))
+            value.index = self._queue.add(listing := msgspec.json.encode(digests))
+            self._root.values.put(value.index, listing, len(listing))
         return value
-
-    def copy(self, key: str, source: Reader, stored: Stored, base: Stored | None) -> Value:
-        """A recipe for a value of another manifest, holding no byte but the value's own."""
-        value = stored.value
-        if value.splice is not None:
-            return self.pack(key, Encoded(value.type, source.read(stored)), base)
-        for digest in (*source.digests(stored), *([value.index] if value.index else [])):
-            self._queue.adopt(source.log, digest)
-        return replace(value)
 
 
 def reference(key: str, stored: Stored) -> Value:

@@ -17,6 +17,8 @@ from castore.storage.log.manifest import Log
 SPLICED_MAX_BYTES = 64 * 2**20
 DEPTH_MAX = 200
 
+_MANY_KEYS = 64
+
 _Range = tuple[int, int, int]  # where it goes in the result, where it starts, its length
 
 
@@ -43,7 +45,29 @@ class Reader:
         value = record.values[key]
         if value.same is None:
             return Stored(record.at, key, value)
+        if len(record.values) > _MANY_KEYS and (
+            found := self._located(record, value.same).get(key)
+        ):
+            return found
         return self._earlier(record.at, value.same, key if value.key is None else value.key)
+
+    def _located(self, record: Record, at: int) -> dict[str, Stored]:
+        """All that a record takes from the one at `at`, so that a large one is parsed only once."""
+        user, by_source = self.log.memo.get(Reader, (None, {}))
+        if user != record.at:
+            self.log.memo[Reader] = user, by_source = record.at, {}
+        if at not in by_source and at < record.at:
+            theirs = self.log.record_at(at).values
+            names = {
+                k: k if v.key is None else v.key for k, v in record.values.items() if v.same == at
+            }
+            by_source[at] = {
+                key: Stored(at, name, theirs[name])
+                for key, name in names.items()
+                if name in theirs and theirs[name].same is None
+            }
+        found: dict[str, Stored] = by_source.get(at, {})
+        return found
 
     def _earlier(self, user: int, at: int, key: str) -> Stored:
         value = self.log.record_at(at).values.get(key) if at < user else None
@@ -64,10 +88,19 @@ class Reader:
         """The blob files that hold a value's own bytes, in order."""
         if stored.value.index is None:
             return stored.value.blobs or []
+        index, cache = stored.value.index, self._cache
+        if (listing := cache.get(index) if cache else None) is None:
+            listing = blobs.read(self.log, index)
+            if cache:
+                cache.put(index, listing, len(listing))
         try:
-            return msgspec.json.decode(blobs.read(self.log, stored.value.index), type=list[Digest])
+            return msgspec.json.decode(listing, type=list[Digest])
         except msgspec.MsgspecError:
             raise self._broken(stored) from None
+
+    def files(self, stored: Stored) -> list[str]:
+        """Every blob file that a recipe names."""
+        return [*self.digests(stored), *([stored.value.index] if stored.value.index else [])]
 
     def _own(self, stored: Stored) -> Iterator[bytes]:
         value = stored.value

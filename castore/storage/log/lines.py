@@ -2,13 +2,15 @@
 
 import re
 from collections.abc import Callable, Iterator
+from functools import reduce
+from operator import or_
 from typing import NamedTuple
 
 import msgspec
 from blake3 import blake3
 
 from castore.errors import Unstorable
-from castore.schema.records import AnyRecord, Record
+from castore.schema.records import KINDS, Record
 
 RECORD_MAX_BYTES = 64 * 2**20
 TEAR_MARK = b"!\n"
@@ -16,9 +18,11 @@ TEAR_MARK = b"!\n"
 _SUM = b',"sum":"'
 _TRAILER_BYTES = len(_SUM) + 16 + 2
 _BLOCK_BYTES = 2**20
+_SECTOR_BYTES = 512
 _LONE_NUL = re.compile(b"[^\0]\0[^\0]")
 _encoder = msgspec.json.Encoder()
-_decoder = msgspec.json.Decoder(AnyRecord)
+_decoder: msgspec.json.Decoder[Record] = msgspec.json.Decoder(reduce(or_, KINDS))
+_fields = msgspec.json.Decoder(dict[str, msgspec.Raw])
 
 
 class Line(NamedTuple):
@@ -31,9 +35,13 @@ class Line(NamedTuple):
     fault: str = ""
 
 
-def encode(record: Record) -> tuple[bytes, str]:
-    """A record's line and checksum."""
-    body = _encoder.encode(record)[:-1]
+def encode(record: Record, original: bytes = b"") -> tuple[bytes, str]:
+    """A record's line and checksum. A copy keeps the unknown fields of its `original` line."""
+    text = _encoder.encode(record)
+    if original:
+        known = _encoder.encode(_decoder.decode(original))
+        text = _with_unknown(text, original[:-_TRAILER_BYTES] + b"}", known)
+    body = text[:-1]
     if len(body) + _TRAILER_BYTES >= RECORD_MAX_BYTES:
         raise Unstorable(
             f"a checkpoint with {len(record.values):,} keys needs a record of over 64 MiB",
@@ -41,6 +49,29 @@ def encode(record: Record) -> tuple[bytes, str]:
         )
     checksum = blake3(body).hexdigest(8)
     return b'%s%s%s"}\n' % (body, _SUM, checksum.encode()), checksum
+
+
+def _with_unknown(new: bytes, old: bytes, known: bytes) -> bytes:
+    """Add to a JSON object what `old` has and `known` lacks, at any depth."""
+    if old == known or not new[:1] == old[:1] == known[:1] == b"{":
+        return new
+    fields, understood = _fields.decode(new), _fields.decode(known)
+    for key, text in _fields.decode(old).items():
+        if key not in understood:
+            fields.setdefault(key, text)
+        elif key in fields:
+            inner = _with_unknown(bytes(fields[key]), bytes(text), bytes(understood[key]))
+            fields[key] = msgspec.Raw(inner)
+    return _encoder.encode(fields)
+
+
+def tear_mark(size: int) -> bytes:
+    """Ends a torn line. A `!` alone in its sector would, if lost, look like a flipped bit."""
+    return b"!" + TEAR_MARK if (size + 1) % _SECTOR_BYTES == 0 else TEAR_MARK
+
+
+def is_whole(text: bytes) -> bool:
+    return _checksum(text) is not None
 
 
 def _checksum(text: bytes) -> str | None:
@@ -79,7 +110,24 @@ def _parse_tail(text: bytes, at: int) -> Line:
 
 
 def scan(read: Callable[[int, int], bytes], start: int, stop: int) -> Iterator[Line]:
-    """The lines between two offsets, damaged ones too."""
+    """The lines between two offsets, damaged ones too. `start` is where a whole record ends.
+
+    A power cut can keep the later records of a group and lose an earlier one. None of them was
+    acknowledged, so those that are left count as part of the tear.
+    """
+    whole_to, torn = start, False
+    for line in _split(read, start, stop):
+        record = line.record
+        if record is None:
+            torn = not line.fault
+        elif torn and 0 < record.group <= whole_to and record.at == line.at:
+            line = Line(line.at, line.end, None)
+        else:
+            whole_to, torn = line.end, False
+        yield line
+
+
+def _split(read: Callable[[int, int], bytes], start: int, stop: int) -> Iterator[Line]:
     at, position, rest = start, start, b""
     while position < stop:
         block = read(position, min(max(_BLOCK_BYTES, len(rest)), stop - position))

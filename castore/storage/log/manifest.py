@@ -2,23 +2,23 @@
 
 import errno
 import threading
+from collections import deque
 from collections.abc import Iterator
-from contextlib import suppress
+from contextlib import contextmanager, suppress
+from functools import partial
 from typing import Any, TypeVar
 
 from castore.errors import Damaged, NewerFormat
-from castore.schema.folding import fold
-from castore.schema.records import Header, Record, Seal, State, Summary, is_checkpoint
+from castore.schema.records import Header, Record, Seal, State, Summary
 from castore.storage import layout
 from castore.storage.cache import Cache
 from castore.storage.log import lines
-from castore.system import clock, fs
+from castore.storage.log.tip import Tip
+from castore.system import fs, locks, shelter
 from castore.text import quoted
 
 R = TypeVar("R", bound=Record)
 
-_SUMMARY_EVERY_RECORDS = 100
-_SUMMARY_EVERY_BYTES = 2**20
 _SUMMARY_START = b'\n{"kind":"summary"'
 _RECORD_CACHE_BYTES = 512 * 1024
 
@@ -30,11 +30,33 @@ class Moved(Exception):
         self.seal = seal
 
 
+@contextmanager
+def may_land() -> Iterator[None]:
+    """Around a write that may land though it fails. Planning again could repeat it, so don't."""
+    try:
+        yield
+    except (Moved, OSError) as error:
+        if isinstance(error, OSError) and error.errno != errno.ESTALE:
+            raise
+        raise OSError(errno.EIO, "Stale file handle during a write") from error
+
+
 def damaged(name: str, what: str) -> Damaged:
     return Damaged(
         f"thread {name!r} is damaged: {what}",
         hint=f"`castore verify --repair {quoted(name)}` keeps every checkpoint that is whole",
     )
+
+
+def require_known(header: Header) -> None:
+    """Refuse a thread that this release could misread."""
+    unknown = sorted(set(header.features) - layout.FEATURES)
+    if header.format > layout.FORMAT or unknown:
+        has = f"needs the features {unknown}" if unknown else f"has format {header.format}"
+        raise NewerFormat(
+            f"thread {header.name!r} {has}, which this castore does not know",
+            hint="upgrade castore; the thread has not been touched",
+        )
 
 
 class Log:
@@ -52,20 +74,15 @@ class Log:
         self.impulse = impulse
         self.name = impulse
         self.generation = generation
-        self.state = State()
-        self.end = 0  # of the last whole record
-        self.size = 0  # of the file: more than `end` after a tear
-        self.sum = ""
-        self.seal: Seal | None = None
+        self.tip = Tip(State())
         self.refusal: OSError | None = None  # why the file is open for reading only
         self.anchored = False  # whether this process knows the folder's name to be durable
         self.blobs_anchored = False
-        self.memo: dict[str, Any] = {}  # indexes that upper layers derive from the records
+        self.memo: dict[object, Any] = {}  # indexes that upper layers derive from the records
+        self.queue: deque[Any] = deque()  # of the commits that wait for the lock
+        self.queue_mutex = threading.Lock()
         self._mutex = threading.RLock()
         self._depth = 0
-        self._summary_at = 0
-        self._summary_bytes = 0
-        self._since_summary = 0
         self._records: Cache[int, Record] = Cache(_RECORD_CACHE_BYTES)
 
     @classmethod
@@ -81,19 +98,40 @@ class Log:
             return log
 
     @property
-    def shared(self) -> "_Lock":
-        return _Lock(self, True)
+    def state(self) -> State:
+        return self.tip.state
 
     @property
-    def exclusive(self) -> "_Lock":
-        return _Lock(self, False)
+    def end(self) -> int:
+        return self.tip.end
+
+    @property
+    def blobs(self) -> str:
+        """The folder that holds this manifest's blob files."""
+        return layout.ALL_BLOBS if self.header.format > 1 else layout.blobs(self.generation)
+
+    @property
+    def shared(self) -> "Lock":
+        return Lock(self, True)
+
+    @property
+    def exclusive(self) -> "Lock":
+        return Lock(self, False)
+
+    def written(self) -> "Log":
+        """This manifest, with all of its records in the file. See `Group`."""
+        return self
 
     def refresh(self) -> State:
         """Take in what others have appended."""
-        if not self.folder.network and self.end and self.file.fd >= 0 and not self.seal:
+        tip = self.tip
+        if not self.folder.network and tip.end and self.file.fd >= 0 and not tip.seal:
             found = self.file.stat()
-            if found.st_size == self.end and found.st_nlink:
-                return self.state
+            if found.st_size == tip.end and found.st_nlink:
+                return tip.state
+        return shelter.call(self._locked_state)
+
+    def _locked_state(self) -> State:
         with self.shared:
             return self.state
 
@@ -102,53 +140,39 @@ class Log:
             self.file.close()
 
     def append(self, record: R) -> R:
-        """Write a record durably, under the exclusive lock."""
-        grown = self.end - self._summary_at
-        due = self._since_summary >= _SUMMARY_EVERY_RECORDS or grown >= _SUMMARY_EVERY_BYTES
-        if due and grown >= 8 * self._summary_bytes and not isinstance(record, Seal):
-            # In a write of its own: a tear may only ever touch the last line.
-            self._append(Summary(self.state, self._summary_at))
-        return self._append(record)
+        """Write one record of upkeep durably, under the exclusive lock. Others use `commit`."""
+        self.write(*self.tip.extend(self.tip.stamp(record)))
+        return record
 
-    def _append(self, record: R) -> R:
-        mark = lines.TEAR_MARK if self.size > self.end else b""
-        self._stamp(record)
-        record.at, record.prev = self.size + len(mark), self.sum
-        data, checksum = lines.encode(record)
+    def write(self, data: bytes, tip: Tip) -> None:
+        """Add lines that `Tip.extend` made, in one durable write."""
         try:
-            self._write(mark + data)
-            self.size = record.at + len(data)
-            self._take(record, self.size, checksum)
+            self.file.commit(self.tip.size, data)
         except BaseException:
-            # The cache may hold bytes that the disk refused. Trust neither it nor this object.
+            self._distrust()
+            raise
+        self.tip = tip
+
+    def write_at_once(self, before: Tip, data: bytes, tip: Tip) -> bool:
+        """As `write`, taking the lock too. False if it is not free, or the tip has moved."""
+        publish = partial(setattr, self, "tip", tip)
+        try:
+            return self.file.commit_at_once(before.size, data, self._mutex, publish) == len(data)
+        except OSError:
+            shelter.call(self._distrust)
+            raise
+
+    def _distrust(self) -> None:
+        """The cache may hold bytes that the disk refused. Trust neither it nor this object."""
+        with self._mutex:
             with suppress(OSError):
                 self.file.drop_cache()
             self.file.unlock()
             self.file.close()
-            raise
-        return record
 
-    def _write(self, data: bytes) -> None:
-        self.file.commit(self.size, data)
-
-    def _stamp(self, record: Record) -> None:
-        record.op = record.op or self.state.op + is_checkpoint(record)
-        record.time = record.time or clock.now()
-        record.path = record.path or self.state.path
-
-    def _take(self, record: Record, end: int, checksum: str) -> None:
-        length = end - record.at
-        self._since_summary += 1
+    def remember(self, record: Record, length: int) -> None:
         if record.values:
             self._records.put(record.at, record, length)
-        elif isinstance(record, Summary):
-            self._summary_at, self._summary_bytes, self._since_summary = record.at, length, 0
-        elif isinstance(record, Seal):
-            self.seal = record
-        elif isinstance(record, Header) and not record.at:
-            self.header, self.name = record, record.full_name
-        self.state = fold(self.state, record, length)
-        self.end, self.sum = end, checksum
 
     def _catch_up(self) -> None:
         found = self.file.stat()
@@ -166,67 +190,82 @@ class Log:
                 suspect = True
             if suspect and self.folder.network:  # a client's cache can show good records as NULs
                 self._read_tail(found.st_size)
-        self.size = found.st_size
-        if self.seal:
-            raise Moved(self.seal)
+        if self.tip.seal:
+            raise Moved(self.tip.seal)
 
     def _read_tail(self, size: int) -> None:
         if self.folder.network:
             self.file.drop_cache()
-        if not self.end:
-            self._read_header()
-            self._skip_to_summary(size)
-        for line in lines.scan(self.file.read, self.end, size):
-            if fault := lines.chain_fault(line, self.sum):
+        tip = self.tip if self.end else self._last_summary(self._read_header(), size)
+        self.tip = tip.after(self._chained(tip, size))
+
+    def _chained(self, tip: Tip, size: int) -> Iterator[lines.Line]:
+        previous = tip.sum
+        for line in lines.scan(self.file.read, tip.end, size):
+            if fault := lines.chain_fault(line, previous):
                 raise self.damage_at(line.at, fault)
             if line.record:
-                self._take(line.record, line.end, line.sum)
+                previous = line.sum
+                self.remember(line.record, line.end - line.at)
+            yield line
 
-    def _read_header(self) -> None:
+    def _read_header(self) -> Tip:
         line = self._line_at(0)
         if not isinstance(line.record, Header) or line.record.at:
             raise self.damage_at(0, line.fault or "no first record")
-        if line.record.format > layout.FORMAT:
-            raise NewerFormat(
-                f"thread {line.record.name!r} has format {line.record.format}; "
-                f"this castore reads up to {layout.FORMAT}",
-                hint="upgrade castore",
-            )
-        self._take(line.record, line.end, line.sum)
+        require_known(line.record)
+        self.header, self.name = line.record, line.record.full_name
+        return self.tip.after([line])
 
-    def _skip_to_summary(self, size: int) -> None:
+    def _last_summary(self, first: Tip, size: int) -> Tip:
         """Start from the last whole summary, so that opening costs the same at any length."""
         stop, window = size, 32 * 1024
-        while stop > self.end + 4096:
-            start = max(self.end - 1, stop - window)
+        while stop > first.end + 4096:
+            start = max(first.end - 1, stop - window)
             block = self.file.read(start, stop - start + len(_SUMMARY_START))
             found = len(block)
             while (found := block.rfind(_SUMMARY_START, 0, found)) >= 0:
                 line = self._line_at(start + found + 1)
                 if isinstance(line.record, Summary) and line.record.at == line.at:
-                    self.state = line.record.state
-                    self._take(line.record, line.end, line.sum)
-                    return
+                    return Tip(line.record.state).after([line])
             stop, window = start, min(window * 2, 2**22)
+        return first
 
-    def _line_at(self, at: int) -> lines.Line:
+    def text_at(self, at: int) -> bytes:
+        """The line that starts there, without its newline; nothing if it has no end."""
         window = 4096
         while True:
             block = self.file.read(at, window)
             if (length := block.find(b"\n")) >= 0:
-                return lines.parse(block[:length], at)
+                return block[:length]
             if len(block) < window or window >= lines.RECORD_MAX_BYTES:
-                return lines.Line(at, at + len(block), None)
+                return b""
             window *= 4
+
+    def _line_at(self, at: int) -> lines.Line:
+        text = self.text_at(at)
+        return lines.parse(text, at) if text else lines.Line(at, at, None)
+
+    def original(self, record: Record) -> bytes:
+        """The line of one of its records, checked, for a copy to take unknown fields from."""
+        if not lines.is_whole(text := self.text_at(record.at)) and self.folder.network:
+            shelter.call(self._drop_cache)
+            text = self.text_at(record.at)
+        if not lines.is_whole(text):
+            raise self.damage_at(record.at, "checksum mismatch")
+        return text
+
+    def _drop_cache(self) -> None:
+        with self.shared:
+            self.file.drop_cache()
 
     def record_at(self, at: int) -> Record:
         if record := self._records.get(at):
             return record
         line = self._line_at(at)
         if line.record is None and self.folder.network:
-            with self.shared:
-                self.file.drop_cache()
-                line = self._line_at(at)
+            shelter.call(self._drop_cache)
+            line = self._line_at(at)
         if line.record is None or line.record.at != at:
             raise self.damage_at(at, line.fault or "a lost record")
         self._records.put(at, line.record, line.end - at)
@@ -252,22 +291,27 @@ class Log:
                     start = where = line.end
                     previous = line.sum
                     yield line.record
+            else:
+                if start < stop < self.end and previous in (None, self.record_at(stop).prev):
+                    return  # a tear lies between the last of them and the record at `stop`
             if start < stop:
                 if not self.folder.network or reread_at == start:
                     raise self.damage_at(where, fault)
                 reread_at = start
-                with self.shared:
-                    self.file.drop_cache()
+                shelter.call(self._drop_cache)
 
-    def backwards(self) -> Iterator[Record]:
-        """Every record, newest first, reading no further back than the caller goes."""
-        with self._mutex:
-            start, stop = self._summary_at, self.end
+    def backwards(self, from_op: int | None = None) -> Iterator[Record]:
+        """Every record, newest first, reading no further back than the caller goes.
+
+        With `from_op`, stretches that hold only later op counts are passed over.
+        """
+        tip = self.tip
+        start, stop = tip.summary_at, tip.end
         while stop:
-            segment = list(self.records(start, stop))
-            yield from reversed(segment)
-            first = segment[0]
-            start, stop = (first.previous if isinstance(first, Summary) else 0), start
+            summary = self.get(start, Summary) if start else None
+            if from_op is None or not summary or summary.state.op < from_op:
+                yield from reversed(list(self.records(start, stop)))
+            start, stop = (summary.previous if summary else 0), start
             if stop and start >= stop:
                 raise self.damage_at(stop, "a summary that points forward")
 
@@ -283,21 +327,32 @@ class Log:
 class Draft(Log):
     """A manifest that nobody else can see yet. It is synced once, when it is complete."""
 
-    def _write(self, data: bytes) -> None:
-        self.file.write(self.size, data)
+    def begin(self, header: Header, original: bytes = b"") -> None:
+        self.header, self.name = header, header.full_name
+        self.append(header, original)
 
-    def _stamp(self, record: Record) -> None:
-        if not record.prev:  # else it is a copy, and keeps its stamps
-            super()._stamp(record)
+    def append(self, record: R, original: bytes = b"") -> R:
+        """A copy, which comes with its `original` line, keeps its stamps."""
+        if self.tip.wants_summary:
+            self.write(*self.tip.extend(self.tip.summary()))
+        data, tip = self.tip.extend(record if original else self.tip.stamp(record), 0, original)
+        self.write(data, tip)
+        self.remember(record, len(data))
+        return record
+
+    def write(self, data: bytes, tip: Tip) -> None:
+        self.file.write(self.tip.size, data)
+        self.tip = tip
 
 
-class _Lock:
+class Lock:
     """The manifest's lock, across threads, processes and hosts. Entering it reads the tail."""
 
-    __slots__ = ("_log", "_shared")
+    __slots__ = ("_holding", "_log", "_shared")
 
     def __init__(self, log: Log, shared: bool) -> None:
         self._log, self._shared = log, shared
+        self._holding = locks.Holding(locks.Rank.MANIFEST, log.folder.top)
 
     def __enter__(self) -> None:
         log = self._log
@@ -307,11 +362,14 @@ class _Lock:
             raise OSError(log.refusal.errno, log.refusal.strerror)
         log._mutex.acquire()
         log._depth += 1
+        if log._depth == 1:
+            self._holding.__enter__()
         try:
             if log.file.fd < 0:
                 raise Moved
             if log._depth == 1:
                 log.file.lock(shared=self._shared)
+                shelter.check_wanted()
                 log._catch_up()
         except BaseException as error:
             self.__exit__()
@@ -322,6 +380,9 @@ class _Lock:
     def __exit__(self, *_: object) -> None:
         log = self._log
         log._depth -= 1
-        if not log._depth:
-            log.file.unlock()
-        log._mutex.release()
+        try:
+            if not log._depth:
+                self._holding.__exit__()
+                log.file.unlock()
+        finally:
+            log._mutex.release()

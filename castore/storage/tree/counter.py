@@ -10,7 +10,7 @@ from castore.storage import layout
 from castore.storage.log import lines
 from castore.storage.root import Root
 from castore.storage.tree import survey
-from castore.system import fs
+from castore.system import fs, locks, shelter
 
 STAGINGS_PER_FOLDER = 4096
 
@@ -45,12 +45,28 @@ def counter(root: Root, *, durable: bool = True) -> Iterator[Counter]:
     thread of the same name, and deleting it makes the counter durable at that number.
     """
     mode = fs.SYNCED if durable or root.dir.network else fs.UPDATE
-    with root.dir.open(layout.COUNTER, mode | fs.CREATE) as file:
+    holding = locks.Holding(locks.Rank.COUNTER, root.bonds)
+    with holding, root.dir.open(layout.COUNTER, mode | fs.CREATE) as file:
         try:
             file.lock()
             yield Counter(root, file)
         finally:
             file.unlock()
+
+
+@shelter.sheltered
+def next_seq(root: Root) -> int:
+    with counter(root) as count:
+        return count.next_seq()
+
+
+@shelter.sheltered
+def next_beat(root: Root) -> tuple[int, int]:
+    """Begin a beat. Returns its number, and the last staging number that it may start."""
+    with counter(root) as count:
+        beat = count.beat
+        count.set(beat + 1, count.seq)
+        return beat, count.seq
 
 
 def highest_in_use(root: Root) -> tuple[int, int]:

@@ -9,7 +9,7 @@ from castore.storage.layout import Place
 from castore.storage.log.manifest import Log, Moved, damaged
 from castore.storage.root import Root
 from castore.storage.tree import duplicates, survey
-from castore.system import fs
+from castore.system import fs, locks, shelter
 
 
 def find(root: Root, impulse: str) -> Log | None:
@@ -43,6 +43,11 @@ def peek(root: Root, impulse: str) -> Log | None:
     except OSError as error:
         if error.errno not in fs.GONE:
             raise
+    return _find_surely(root, impulse)
+
+
+@shelter.sheltered
+def _find_surely(root: Root, impulse: str) -> Log | None:
     try:
         with root.name_lock(impulse):
             found = resolve(root, impulse)
@@ -65,6 +70,7 @@ def open_folder(folder: fs.Dir, impulse: str) -> Log:
 
 def claimed_place(root: Root, impulse: str) -> Place | None:
     """Where the name points, under the name lock. On NFS only a create proves it free."""
+    locks.require(root.bonds, locks.Rank.NAME)
     link = layout.name_link(impulse)
     survey.require_names(root)
     if root.dir.network and root.dir.symlink(Place(layout.AGENDA, 0, impulse).target, link):

@@ -9,7 +9,8 @@ from castore.storage.log.manifest import Log, Moved
 from castore.storage.root import Root
 from castore.storage.tree import names
 from castore.storage.tree.counter import counter
-from castore.system import clock, fs
+from castore.system import clock, fs, locks
+from castore.system.locks import Rank
 
 _TRIES = 20
 
@@ -45,6 +46,7 @@ def _link(root: Root, place: Place) -> None:
 
 def wake(root: Root, log: Log) -> None:
     """Put a thread back on the agenda, holding its name lock and its manifest's lock."""
+    locks.require(root.bonds, Rank.NAME, Rank.MANIFEST)
     if log.state.shelf == "agenda":
         return
     place = names.locate(root, log.impulse)
@@ -99,6 +101,7 @@ def shelve(
 
 def settle(root: Root, place: Place, log: Log, seen: Iterable[Place] = ()) -> None:
     """Make the tree match the manifest, holding all three locks."""
+    locks.require(root.bonds, Rank.TIDY, Rank.NAME, Rank.MANIFEST)
     if place.area == STALLED:
         place = place._replace(beat=log.header.beat)
     folder, link = wanted(place, log.state)

@@ -9,7 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import castore
-from castore.storage.content import chunking, delta
+from castore.storage.content import chunking, delta, packing
 from tests.helpers import (
     bonds,
     configure,
@@ -101,7 +101,8 @@ def test_the_same_20_mb_in_three_threads_takes_about_20_mb(store):
     assert disk_bytes(store.root) < 10_000
 
 
-def test_an_insertion_in_a_large_file_stores_only_nearby_chunks(store, tmp_path):
+def test_an_insertion_in_a_large_file_stores_only_nearby_chunks(store, tmp_path, monkeypatch):
+    monkeypatch.setattr(packing, "_LISTED_BLOBS_MAX", 16)  # so that this size needs an index
     data = random.Random(0).randbytes(70_000_000)
     (tmp_path / "f").write_bytes(data)
     store.thread("t").save_files("f")

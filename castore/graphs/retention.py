@@ -1,0 +1,85 @@
+"""Which of a graph's records its kept checkpoints need."""
+
+from collections.abc import Collection, Iterator
+
+from msgspec.structs import replace
+
+from castore.graphs import lookup
+from castore.schema import records as r
+from castore.schema import status
+from castore.schema.records import Node, Record
+from castore.storage.log.manifest import Log
+from castore.threads.kind import Plan, notes_since
+
+
+def visible_nodes(log: Log) -> dict[str, list[Node]]:
+    """Each namespace's checkpoints, oldest first, without their values."""
+    return {
+        ns: [replace(log.get(at, Node), values={}) for at in list(nodes.values())]
+        for ns, nodes in list(lookup.index(log).nodes.items())
+    }
+
+
+def keep_last(log: Log, count: int) -> Plan:
+    """A subgraph's checkpoints go with the root checkpoint that they ran under."""
+    spaces, pinned = visible_nodes(log), set(log.state.pins.values())
+    roots = spaces.get("", [])
+    dropped_roots = {node.id for node in roots[:-count] if node.op not in pinned}
+    kept = [
+        node
+        for nodes in spaces.values()
+        for position, node in enumerate(nodes)
+        if node.op in pinned or (position >= len(nodes) - count and node.under not in dropped_roots)
+    ]
+    return keep_nodes(log, kept)
+
+
+def keep_nodes(log: Log, kept: Collection[Node]) -> Plan:
+    """Keep these checkpoints of a graph, and what they are rebuilt from."""
+    known = lookup.index(log)
+    dropped = sum(map(len, known.nodes.values())) - len(kept)
+    if not dropped:
+        return Plan((), 0)
+    cutoff = min((node.at for node in kept if not node.ns), default=log.end)
+    notes = notes_since(log, cutoff)
+    # Writes can come before their checkpoint, whose id will be above all that are known.
+    tops = {ns: max(nodes) for ns, nodes in known.nodes.items()}
+    early = {(ns, id) for ns, id in known.writes if id > tops.get(ns, "")} - known.hidden.keys()
+    ids = {(node.ns, node.id) for node in kept}
+    return Plan(closure(log, kept, ids | early, notes), dropped)
+
+
+def closure(
+    log: Log,
+    kept: Collection[Node],
+    with_writes: Collection[tuple[str, str]],
+    notes: Collection[int],
+) -> Iterator[Record]:
+    """The records of those checkpoints. Ancestors that they need stay, hidden and stripped."""
+    ids = {(node.ns, node.id) for node in kept}
+    needed: dict[tuple[str, str], frozenset[str]] = {}
+    for node in kept:
+        for ancestor, channels in lookup.lineage(log, node, node.rebuilt):
+            before = needed.get((ancestor.ns, ancestor.id), frozenset())
+            if channels <= before:
+                break
+            needed[ancestor.ns, ancestor.id] = before | channels
+    for each in log.records():
+        if not isinstance(each, Node | r.Writes):
+            if each.at in notes:
+                yield each
+        elif (each.ns, each.id) in (ids if isinstance(each, Node) else with_writes):
+            yield each
+        elif channels := needed.get((each.ns, each.id), frozenset()):
+            yield from _stripped(each, channels)
+
+
+def _stripped(record: Node | r.Writes, channels: frozenset[str]) -> Iterator[Record]:
+    if isinstance(record, Node):
+        keys = {lookup.key_of(channel) for channel in channels}
+        record = replace(record, hidden=True)
+    else:
+        keys = {write.key for write in lookup.writes_in(record) if write.channel in channels}
+    values = {key: value for key, value in record.values.items() if key in keys}
+    if values or isinstance(record, Node):
+        yield status.unmarked(replace(record, values=values))

@@ -1,0 +1,125 @@
+"""Committing a graph's checkpoints, and its tasks' writes."""
+
+from collections.abc import Container, Iterable, Mapping, Sequence
+from typing import Any, TypeVar
+
+from castore.errors import Conflict
+from castore.graphs import lookup
+from castore.graphs.lookup import FRAME, METADATA
+from castore.schema import status
+from castore.schema.records import Node, State, Value, Writes
+from castore.storage.content.packing import RAW_BYTES, Encoded, Packer, reference
+from castore.storage.content.reading import Reader, Stored
+from castore.storage.log.commit import commit
+from castore.storage.log.manifest import Log
+from castore.storage.root import Root
+from castore.threads import claims
+
+R = TypeVar("R", Node, Writes)
+
+_INPUT = "__start__"
+_HINTS_MAX = 8
+
+
+def new_node(
+    ns: str, id: str, parent: str | None, metadata: Mapping[str, Any], present: Container[str]
+) -> Node:
+    """A checkpoint's record, with what retention must know copied out of its opaque metadata."""
+    counters = metadata.get("counters_since_delta_snapshot") or ()
+    # A subgraph that starts anew for each task has that task's id in its namespace.
+    under = (metadata.get("parents") or {}).get("") if ":" in ns else None
+    return Node(id, ns, parent or None, under, [c for c in counters if c not in present])
+
+
+def put_node(
+    root: Root,
+    log: Log,
+    record: Node,
+    encoded: Mapping[str, Encoded],
+    parent: Node | None,
+    inherited: Iterable[str] = (),
+) -> None:
+    """Commit a checkpoint with new values, and those of its parent under the `inherited` keys."""
+    if record.rebuilt and record.parent and log.generation and not parent:
+        raise Conflict(
+            f"checkpoint {record.parent} of thread {log.name!r} was pruned while a run needed it",
+            hint="start the run again from a checkpoint that is kept",
+        )
+
+    def pack(packer: Packer) -> dict[str, Value]:
+        values, hints = {}, None
+        if parent:
+            values = {key: reference(key, packer.reader.locate(parent, key)) for key in inherited}
+        for key, each in encoded.items():
+            # A frame is never the same twice, and a small one is not worth a delta.
+            value = packer.tiny(each, RAW_BYTES) if key in (FRAME, METADATA) else packer.tiny(each)
+            if value is None:
+                hints = _hints(packer.reader, parent) if hints is None else hints
+                value = packer.pack(key, each, packer.base(parent, key), hints.get(key, ()))
+            values[key] = value
+        return values
+
+    def decide(log: Log) -> Node:
+        lookup.require_graph(log)
+        claims.check_held(root, log)
+        state = log.state
+        is_new = not record.ns and record.id > state.top
+        first = None if is_new else lookup.node(log, record.ns, record.id)
+        record.again, record.op = first is not None, first.op if first else 0
+        if record.ns or first:
+            return status.unmarked(record)
+        return _marked(record, state, lookup.write_records(log, "", record.id))
+
+    commit(root, log, decide, pack)
+
+
+def put_writes(root: Root, log: Log, record: Writes, encoded: Mapping[str, Encoded]) -> None:
+    """Commit one task's writes, all or none. `encoded` is keyed `SLOT:CHANNEL`."""
+
+    def pack(packer: Packer) -> dict[str, Value]:
+        record.values = {
+            key: packer.tiny(each) or _pack_write(packer, record, key, each)
+            for key, each in encoded.items()
+        }
+        return record.values
+
+    def decide(log: Log) -> Writes:
+        lookup.require_graph(log)
+        claims.check_held(root, log)
+        matters = log.state.status != "open" or min(encoded)[0] == "-"
+        head = lookup.node(log, "", None) if matters and not record.ns else None
+        if head is None or head.id != record.id:
+            return status.unmarked(record)
+        return _marked(record, log.state, [*lookup.write_records(log, "", record.id), record])
+
+    commit(root, log, decide, pack)
+
+
+def _marked(record: R, state: State, writes: Sequence[Writes]) -> R:
+    """With the status that a root checkpoint's writes imply, unless a handler is in charge."""
+    if state.job and (state.due is not None or state.status not in ("open", "waiting", "done")):
+        return status.unmarked(record)
+    return status.mark_if_changed(record, state, lookup.implied(lookup.signals(writes)))
+
+
+def _hints(reader: Reader, parent: Node | None) -> dict[str, list[Stored]]:
+    """A channel's new bytes are mostly what the last tasks wrote to it, which is stored already."""
+    hints: dict[str, list[Stored]] = {}
+    records = lookup.write_records(reader.log, parent.ns, parent.id) if parent else []
+    for record in records[-_HINTS_MAX:]:
+        for write in lookup.writes_in(record):
+            stored = reader.locate(record, write.key)
+            hints.setdefault(lookup.key_of(write.channel), []).append(stored)
+    return hints
+
+
+def _pack_write(packer: Packer, record: Writes, key: str, encoded: Encoded) -> Value:
+    """A write is often the channel's value changed a little, or a part of the graph's input."""
+    log = packer.reader.log
+    head = log.record_at(log.state.head) if log.state.head and not record.ns else None
+    own = packer.base(head, lookup.key_of(key.partition(":")[2]))
+    if given := packer.base(head, _INPUT):
+        return packer.pack(key, encoded, None, [given])
+    # Looking for a short write in a long value costs more than storing it.
+    near = own and own.size <= 8 * sum(map(len, encoded.segments()))
+    return packer.pack(key, encoded, own if near else None)

@@ -1,0 +1,109 @@
+"""The records and state that every kind of thread has: its header, place, pins and claim."""
+
+from typing import Annotated, Any, Literal
+
+from msgspec import Meta, Struct
+
+from castore.schema.envelope import Count, Note, Record, Shelf, Status, Time
+
+
+class Origin(Struct, omit_defaults=True):
+    thread: str
+    id: str
+    op: Count
+    by: str
+    label: str = ""
+    edits: list[str] = []
+    ancestors: list[str] = []
+
+
+class Header(Record, tag="thread"):
+    name: str
+    id: str
+    seq: Count
+    beat: Count
+    format: int
+    features: list[str] = []
+    generation: Count = 0
+    repairs: Count = 0
+    name_bytes: bytes | None = None
+    origin: Origin | None = None
+
+    @property
+    def full_name(self) -> str:
+        """The name, with any lone surrogates that JSON could not carry."""
+        return self.name_bytes.decode(errors="surrogatepass") if self.name_bytes else self.name
+
+
+class Seal(Record, tag="seal"):
+    next: Annotated[str, Meta(pattern=r"\Adraft\.[0-9a-f]+\Z")] | None = None
+
+
+class Move(Record, tag="move"):
+    to: Shelf
+    link: Count | None = None
+
+
+class Pin(Record, tag="pin"):
+    name: str
+    target: Count | None = None
+
+
+class Break(Note, tag="break"):
+    epoch: Count
+
+
+class Forked(Note, tag="fork"):
+    pass
+
+
+class Pruned(Note, tag="pruned"):
+    pass
+
+
+class Repaired(Note, tag="repaired"):
+    pass
+
+
+class ThreadState(Struct, omit_defaults=True):
+    """What a thread's records add up to. Fields that name a record hold its offset."""
+
+    op: Count = 0
+    status: Status = "open"
+    time: Time = 0.0
+    shape: Literal["", "plain", "run", "graph"] = ""
+    shelf: Shelf = "agenda"
+    link: Count | None = None
+    head: Count = 0
+    pins: dict[str, Count] = {}
+    checkpoints: Count = 0
+    size: Count = 0
+    pruned_size: Count = 0
+    epoch: Count = 0
+
+
+def own(state: ThreadState, before: ThreadState, field: str) -> dict[str, Any]:
+    """A dict of the state that may be changed. Readers of `before` keep theirs as it was."""
+    if getattr(state, field) is getattr(before, field):
+        setattr(state, field, dict(getattr(before, field)))
+    found: dict[str, Any] = getattr(state, field)
+    return found
+
+
+def fold(state: ThreadState, record: Record, before: ThreadState) -> None:
+    match record:
+        case Pin(target=None):
+            own(state, before, "pins").pop(record.name, None)
+        case Pin():
+            own(state, before, "pins")[record.name] = record.target
+        case Break():
+            state.epoch = record.epoch
+        case Move():
+            state.shelf = record.to
+            if record.to == "agenda":
+                state.link = record.link
+        case Pruned():
+            state.pruned_size = state.size
+
+
+RECORDS = (Header, Seal, Move, Pin, Break, Forked, Pruned, Repaired)

@@ -1,0 +1,72 @@
+"""What every record has, whatever kind of thread it is in."""
+
+from typing import Annotated, Literal, get_args
+
+from msgspec import Meta, Raw, Struct
+
+Status = Literal[
+    "open",
+    "pending",
+    "running",
+    "waiting",
+    "failed",
+    "unresolved",
+    "stalled",
+    "held",
+    "done",
+    "resolved",
+    "cancelled",
+]
+STATUSES: tuple[Status, ...] = get_args(Status)
+FINISHED = ("done", "resolved", "cancelled")
+
+Count = Annotated[int, Meta(ge=0, le=2**62)]
+Digest = Annotated[str, Meta(pattern=r"\A[0-9a-f]{64}\Z")]
+Time = Annotated[float, Meta(ge=-1e10, le=2e11)]
+Shelf = Literal["agenda", "stalled", "history"]
+NO_JSON = Raw(b"")
+
+
+class Value(Struct, omit_defaults=True, gc=False):
+    """A recipe: a value's own bytes, spliced with ranges of earlier values if it has `sources`."""
+
+    type: str = "json"
+    size: Count = 0
+    hash: Digest | None = None
+    json: Raw = NO_JSON
+    raw: bytes | None = None
+    zstd: bytes | None = None
+    blobs: list[Digest] | None = None
+    index: Digest | None = None
+    sources: list[tuple[Count, str]] | None = None
+    splice: list[tuple[Count, Count, Count]] | None = None
+    delta: Count = 0
+    same: Count | None = None
+    key: str | None = None
+
+
+class Record(Struct, tag_field="kind", omit_defaults=True, kw_only=True):
+    """What any record may hold. The manifest fills in the last three, `op`, `time` and `path`."""
+
+    op: Count = 0
+    path: str = ""
+    time: Time = 0.0
+    status: Status | None = None
+    due: Time | None = None
+    values: dict[str, Value] = {}
+    stored: Count = 0
+    spent: dict[Count, float] = {}
+    group: Count = 0
+    at: Count = 0
+    prev: str = ""
+
+    @property
+    def kind(self) -> str:
+        return str(self.__struct_config__.tag)
+
+
+class Note(Record, kw_only=True):
+    """A record of something decided for a thread: by whom, and why."""
+
+    by: str = ""
+    why: str = ""

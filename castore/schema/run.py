@@ -1,0 +1,177 @@
+"""Runs: work for a handler, its attempts, its calls, and what people decided for it."""
+
+from msgspec import Struct
+
+from castore.schema.common import ThreadState, own
+from castore.schema.envelope import FINISHED, Count, Note, Record, Status, Time
+
+
+class Policy(Struct, omit_defaults=True, frozen=True):
+    attempts: int
+    delay: float
+    backoff: float
+    cap: float
+    on: tuple[str, ...] = ()
+
+
+class Failure(Struct, omit_defaults=True):
+    type: str
+    message: str
+    traceback: str = ""
+
+
+class Stage(Record, tag="stage"):
+    seq: Count
+    retry: Policy
+    params: list[str] = []
+    lane: str | None = None
+    after: list[str] = []
+
+
+class Attempt(Record, tag="attempt"):
+    number: Count
+    worker: str
+
+
+class Call(Record, kw_only=True):
+    """A record that a replay matches by its slot."""
+
+    slot: str
+    name: str
+    digest: str = ""
+
+
+class Intent(Call, tag="intent"):
+    once: bool = False
+
+
+class Step(Call, tag="step"):
+    args: str = ""
+    work_s: float = 0.0
+    tries: Count = 1
+    error: Failure | None = None
+    fetched: Time | None = None
+    by: str = ""
+    why: str = ""
+
+
+class Ask(Call, tag="ask"):
+    deadline: Time | None = None
+    sleep: bool = False
+
+
+class Answer(Call, tag="answer"):
+    by: str = ""
+    timed_out: bool = False
+
+
+class Fail(Record, tag="fail"):
+    error: Failure
+    attempt: Count
+    worker: str
+    step: str = ""
+    recorded: bool = False
+
+
+class Park(Record, tag="park"):
+    pass
+
+
+class Done(Record, tag="done"):
+    pass
+
+
+class Stall(Note, tag="stall"):
+    pass
+
+
+class Notified(Note, tag="notified"):
+    pass
+
+
+class Hold(Note, tag="hold"):
+    pass
+
+
+class Unresolved(Note, tag="unresolved"):
+    pass
+
+
+class Retried(Note, tag="retry"):
+    forget: list[str] = []
+
+
+class Resolve(Note, tag="resolve"):
+    pass
+
+
+class Cancel(Note, tag="cancel"):
+    pass
+
+
+class RunState(ThreadState):
+    path: str = ""
+    job: Count = 0
+    attempt: Count = 0
+    failures: Count = 0
+    failing_since: Time | None = None
+    due: Time | None = None
+    cause: Count = 0
+    outcome: Count = 0
+    notified: bool = False
+    asked: dict[str, Count] = {}
+    unsettled: dict[str, Count] = {}
+
+
+def fold_status(state: RunState, record: Record, status: Status) -> None:
+    if status != state.status:
+        state.notified = False
+    state.status, state.due = status, record.due
+    if status in ("failed", "stalled"):
+        if state.failing_since is None:
+            state.failing_since = record.time
+    elif status not in ("running", "unresolved"):
+        state.failing_since = None
+    if status in FINISHED:
+        state.outcome, state.asked, state.unsettled = record.at, {}, {}
+    if status in ("failed", "stalled", "held"):
+        if not (isinstance(record, Stall) and state.cause):
+            state.cause = record.at
+    elif status not in ("running", "unresolved"):
+        state.cause = 0
+
+
+def fold(state: RunState, record: Record, before: RunState) -> None:
+    match record:
+        case Step():
+            state.failing_since = None  # the run is getting somewhere
+            state.failures = 0 if record.by else state.failures
+            if record.slot in state.unsettled:
+                del own(state, before, "unsettled")[record.slot]
+        case Intent(once=True):
+            own(state, before, "unsettled")[record.slot] = record.at
+        case Ask():
+            own(state, before, "asked")[record.slot] = record.at
+        case Answer():
+            own(state, before, "asked").pop(record.slot, None)
+        case Stage():
+            state.asked = {} if state.shape == "graph" else state.asked
+            state.shape = state.shape or "run"
+            state.path, state.job, state.failures, state.outcome = record.path, record.at, 0, 0
+        case Attempt():
+            state.attempt = record.number
+        case Fail():
+            state.failures += 1
+        case Retried():
+            state.failures = 0
+            for slot in record.forget:
+                own(state, before, "unsettled").pop(slot, None)
+                own(state, before, "asked").pop(slot, None)
+        case Notified():
+            state.notified = True
+
+
+RECORDS = (
+    *(Stage, Attempt, Intent, Step, Ask, Answer, Fail, Park, Done),
+    *(Stall, Notified, Hold, Unresolved, Retried, Resolve, Cancel),
+)

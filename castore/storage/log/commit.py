@@ -1,0 +1,120 @@
+"""The one way that a record gets into a thread. Read `commit` from top to bottom."""
+
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+from castore.schema.records import Header, Record, Value
+from castore.storage import layout
+from castore.storage.content.packing import Packer
+from castore.storage.content.scratch import Scratch
+from castore.storage.log import generations, grouping
+from castore.storage.log.grouping import Entry
+from castore.storage.log.manifest import Draft, Log, Moved
+from castore.storage.root import Root
+from castore.storage.tree import creation
+from castore.system import fs, locks, shelter
+
+R = TypeVar("R", bound=Record)
+
+
+class Unborn(Log):
+    """Stands for a thread that is not there yet. A commit to it makes the thread.
+
+    `then` appends more before anyone can see it. The other options are `creation.create`'s.
+    """
+
+    def __init__(
+        self,
+        root: Root,
+        name: str,
+        *,
+        then: Callable[[Draft], object] | None = None,
+        staged: bool = False,
+        in_order: bool = False,
+    ) -> None:
+        super().__init__(root.dir, fs.CLOSED, layout.impulse_of(name), 0)
+        self.name, self.header = name, Header("", "", 0, 0, layout.FORMAT)
+        self.then, self.staged, self.in_order = then, staged, in_order
+
+
+class _Declined(Exception):
+    pass
+
+
+def commit(
+    root: Root,
+    log: Log,
+    decide: Callable[[Log], R | None],
+    pack: Callable[[Packer], dict[str, Value]] | None = None,
+    *,
+    landed: Callable[[Log, R], object] | None = None,
+    at_once: bool = False,
+) -> R | None:
+    """Append the record that `decide` gives, with the values that `pack` plans, and return it.
+
+    `decide` gets the thread as it is just before the record. It returns None to append nothing,
+    or raises to refuse. It may be called several times and on any thread, so it changes nothing.
+    `landed` is called once the record is durable, before anything else is decided.
+
+    `at_once` is for a small record that must be quick, and has no `landed`. Raises Moved, with
+    nothing appended, if the caller must look the thread up and plan again.
+    """
+    locks.require_none()
+
+    def require_wanted() -> None:
+        if _ask(log, decide) is None:
+            raise _Declined
+
+    try:
+        # 1. A format 1 manifest takes nothing new.
+        if log.header.format < layout.FORMAT:
+            require_wanted()
+            generations.upgrade(root, log.impulse)
+            root.logs.drop(log.impulse)
+            raise Moved
+        with Scratch(root, log.impulse, require_wanted) as scratch:
+            # 2. With no lock held, and on the caller's thread: plan the values, and write blobs.
+            entry = Entry(decide, scratch, landed)
+            if pack:
+                with Packer(root, log, scratch) as packer:
+                    entry.values = pack(packer)
+                entry.stored = packer.stored
+            # 3. Under a lock: decide, link the blobs in, and append.
+            if isinstance(log, Draft):
+                _append_to_draft(log, entry)
+            elif isinstance(log, Unborn):
+                _create(root, log, entry)
+            elif not (at_once and grouping.append_at_once(root, log, entry)):
+                grouping.append(root, log, entry)
+            return entry.record
+    except _Declined:
+        return None
+
+
+@shelter.sheltered
+def _ask(log: Log, decide: Callable[[Log], R | None]) -> R | None:
+    if isinstance(log, Draft | Unborn):
+        return decide(log)
+    with log.shared:
+        return decide(log)
+
+
+def _append_to_draft(draft: Draft, entry: Entry[Any]) -> None:
+    if record := entry.make(draft):
+        entry.record = draft.append(record)
+        entry.scratch.hand_over(draft)
+
+
+@shelter.sheltered
+def _create(root: Root, log: Unborn, entry: Entry[Any]) -> None:
+    def fill(draft: Draft) -> None:
+        _append_to_draft(draft, entry)
+        if entry.record is None:
+            raise _Declined
+        if log.then:
+            log.then(draft)
+
+    made = creation.create(root, log.name, fill, staged=log.staged, in_order=log.in_order)
+    if made is None:
+        raise Moved  # another writer has just made it
+    entry.land(root, made)

@@ -1,0 +1,213 @@
+"""Appending under the manifest's lock. Records that wait for it together share one sync.
+
+The first in the queue leads: it locks, decides for each in turn, writes all their lines at once,
+and only then tells them. So nothing is acknowledged, or seen by a reader, before it is durable.
+"""
+
+import threading
+from collections.abc import Callable, Iterator
+from contextvars import copy_context
+from typing import Any, Generic, TypeVar
+
+from msgspec.structs import replace
+
+from castore.errors import Error
+from castore.schema.records import Record, Value
+from castore.storage.content.scratch import Scratch
+from castore.storage.log.manifest import Lock, Log, may_land
+from castore.storage.log.tip import Tip
+from castore.storage.root import Root
+from castore.storage.tree import placement
+from castore.system import shelter
+
+R = TypeVar("R", bound=Record)
+
+_GROUP_MAX_BYTES = 2**20
+
+
+class Entry(Generic[R]):
+    """One commit, on its way."""
+
+    def __init__(
+        self,
+        decide: Callable[[Log], R | None],
+        scratch: Scratch,
+        landed: Callable[[Log, R], object] | None,
+    ) -> None:
+        self.scratch, self._decide, self._landed = scratch, decide, landed
+        self.values: dict[str, Value] | None = None
+        self.stored = 0
+        self.record: R | None = None
+
+    def make(self, log: Log) -> R | None:
+        """A record of its own each time, since a try that fails leaves its stamps on one."""
+        record = self._decide(log)
+        if record is None or self.values is None:
+            return record and replace(record)
+        return replace(record, values=self.values, stored=self.stored)
+
+    def land(self, root: Root, log: Log) -> None:
+        assert self.record is not None
+        if self._landed:
+            self._landed(log, self.record)
+        if root.on_commit:
+            root.on_commit(self.record)
+
+
+class _Waiter:
+    def __init__(self, entry: Entry[Any]) -> None:
+        self.entry, self.context = entry, copy_context()  # which holds its writer's claims
+        self.turn = threading.Lock()  # released when it has been served, or is to lead
+        self.turn.acquire()
+        self.served = False
+        self.error: BaseException | None = None
+
+
+class _Asleep(Exception):
+    """The thread has left the agenda, and waking it takes the name's lock."""
+
+
+class Group(Log):
+    """A manifest as it will be once the records decided so far are written."""
+
+    def __init__(self, root: Root, log: Log) -> None:
+        vars(self).update(vars(log))
+        self._root, self._log = root, log
+        self._data: list[bytes] = []
+        self._members: dict[int, tuple[_Waiter, Record, int]] = {}
+        self._failure: BaseException | None = None
+
+    @property
+    def shared(self) -> Lock:
+        return self._log.shared
+
+    def record_at(self, at: int) -> Record:
+        return self._members[at][1] if at in self._members else self._log.record_at(at)
+
+    def records(self, start: int = 0, stop: int | None = None) -> Iterator[Record]:
+        return self.written().records(start, stop)
+
+    def backwards(self, from_op: int | None = None) -> Iterator[Record]:
+        return self.written().backwards(from_op)
+
+    def written(self) -> Log:
+        """A decision that reads the file or an index cuts the group short."""
+        self.flush()
+        if self._failure:
+            raise self._failure
+        return self._log
+
+    def add(self, waiter: _Waiter, waking: bool) -> None:
+        log, entry = self._log, waiter.entry
+        shelter.check_wanted()
+        if self._failure or self.tip.size - log.tip.size > _GROUP_MAX_BYTES:
+            self.written()
+        if (record := entry.make(self)) is None:
+            self.written()  # it may have declined for the sake of a record that is not durable yet
+            return
+        if self.state.shelf != "agenda":
+            if not waking:
+                raise _Asleep
+            placement.wake(self._root, log)
+            self.tip = log.tip
+        if not log.anchored:
+            log.folder.sync("..")  # its maker may have died between the rename and the sync
+            log.anchored = True
+        data, tip = _lines(log.tip, self.tip, record)
+        entry.scratch.hand_over(log)
+        self._data.append(data)
+        self._members[record.at], self.tip = (waiter, record, tip.end - record.at), tip
+
+    def flush(self) -> None:
+        members, self._members = self._members.values(), {}
+        data, self._data = b"".join(self._data), []
+        try:
+            if members:
+                with may_land():
+                    self._log.write(data, self.tip)
+            for waiter, record, length in members:
+                self._log.remember(record, length)
+                waiter.entry.record = record
+                waiter.entry.land(self._root, self._log)
+        except BaseException as error:
+            self._failure = error
+            for waiter, _, _ in members:
+                waiter.error = self._failure
+
+
+def _lines(durable: Tip, tip: Tip, record: Record) -> tuple[bytes, Tip]:
+    """What to write for a record that follows `tip`. All but a write's first say where it began."""
+    summary = b""
+    if tip is durable and tip.wants_summary:  # only ever first, where no tear can precede it
+        summary, tip = tip.extend(tip.summary())
+    data, tip = tip.extend(tip.stamp(record), 0 if tip is durable else durable.end)
+    return summary + data, tip
+
+
+@shelter.sheltered
+def append(root: Root, log: Log, entry: Entry[Any]) -> None:
+    waiter = _Waiter(entry)
+    if log.file.fd >= 0:  # else a fork may have copied the queue while it was in use
+        _queue_up(root, log, waiter)
+    if not waiter.served or isinstance(waiter.error, _Asleep):
+        waiter.error = None
+        with root.name_lock(log.impulse), log.exclusive:
+            _serve(root, log, [waiter], waking=True)
+    if waiter.error:
+        raise waiter.error
+
+
+def _queue_up(root: Root, log: Log, waiter: _Waiter) -> None:
+    with log.queue_mutex:
+        log.queue.append(waiter)
+        leads = len(log.queue) == 1
+    if not leads:
+        waiter.turn.acquire()
+    if waiter.served:
+        return
+    group = [waiter]
+    try:
+        with log.exclusive:
+            group = list(log.queue)
+            _serve(root, log, group, waking=False)
+    finally:
+        with log.queue_mutex:
+            for member in group:
+                member.served = True
+                log.queue.popleft()
+            for other in [*group[1:], *([log.queue[0]] if log.queue else [])]:
+                other.turn.release()
+
+
+def _serve(root: Root, log: Log, waiters: list[_Waiter], *, waking: bool) -> None:
+    group = Group(root, log)
+    for waiter in waiters:
+        try:
+            waiter.context.run(group.add, waiter, waking)
+        except BaseException as error:
+            waiter.error = error
+    group.flush()
+
+
+def append_at_once(root: Root, log: Log, entry: Entry[Any]) -> bool:
+    """Spare the main thread the trip to its stand-in, where nothing is in the way.
+
+    It decides with no lock, and writes only if the file is still as it was then.
+    """
+    tip = log.tip
+    plain = log.anchored and entry.scratch.is_empty and tip.state.shelf == "agenda"
+    if not plain or tip.seal or tip.size > tip.end or log.folder.network or not shelter.exposed():
+        return False
+    try:
+        record = entry.make(log)
+    except Error:
+        return False  # only a refusal under the lock is final
+    if record is None:
+        return False
+    data, after = _lines(tip, tip, record)
+    if not log.write_at_once(tip, data, after):
+        return False
+    log.remember(record, after.end - record.at)
+    entry.record = record
+    entry.land(root, log)
+    return True

@@ -1,0 +1,76 @@
+"""A run as a thread: its state is its arguments and every result so far."""
+
+from bisect import bisect_right
+from collections.abc import Iterator, Mapping
+
+from castore.schema import records as r
+from castore.schema.records import Record
+from castore.storage.content.packing import Encoded
+from castore.storage.log import indexes
+from castore.storage.log.manifest import Log
+from castore.threads.kind import Copies, Entries, Entry, Kind, Plan, select
+
+
+def keys_of(record: Record) -> dict[str, str]:
+    """The keys that one record adds to the state, and what it has each under."""
+    if isinstance(record, r.Step | r.Answer):
+        return {record.slot: "result"} if "result" in record.values else {}
+    return {} if isinstance(record, r.Ask) else {key: key for key in record.values}
+
+
+class _Index(indexes.Index):
+    """For each key, the records that set it or discarded it."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.changes: dict[str, list[tuple[int, str | None]]] = {}
+
+    def add(self, record: Record) -> None:
+        discarded = dict.fromkeys(record.forget if isinstance(record, r.Retried) else ())
+        for key, inner in {**discarded, **keys_of(record)}.items():
+            self.changes.setdefault(key, []).append((record.at, inner))
+
+
+class _StateAt(Entries):
+    def __init__(self, log: Log, at: int) -> None:
+        self._log, self._at = log, at
+        self._changes = indexes.current(log, _Index).changes
+
+    def _last_change(self, key: object) -> tuple[int, str | None]:
+        changes = self._changes.get(key, []) if isinstance(key, str) else []
+        count = bisect_right(changes, self._at, key=lambda change: change[0])
+        return changes[count - 1] if count else (0, None)
+
+    def __contains__(self, key: object) -> bool:
+        return self._last_change(key)[1] is not None
+
+    def __getitem__(self, key: str) -> Entry:
+        at, inner = self._last_change(key)
+        if inner is None:
+            raise KeyError(key)
+        return self._log.record_at(at), inner
+
+    def __iter__(self) -> Iterator[str]:
+        return filter(self.__contains__, list(self._changes))
+
+    def __len__(self) -> int:
+        return sum(1 for _ in self)
+
+
+class Run(Kind):
+    def entries(self, log: Log, record: Record) -> Entries:
+        return _StateAt(log, record.at)
+
+    def fork(self, log: Log, start: Record, edits: Mapping[str, Encoded]) -> Copies:
+        """The run up to that checkpoint. An edit replaces an argument, a result or an answer."""
+        state = self.entries(log, start) if edits else {}
+        editable = {key: at for key, at in state.items() if isinstance(at[0], r.Stage | r.Call)}
+        changed: dict[int, dict[str, Encoded]] = {}
+        for key, (record, inner) in select(log, editable, edits).items():
+            changed.setdefault(record.at, {})[inner] = edits[key]
+        for record in log.records():
+            if record.at <= start.at and isinstance(record, r.Stage | r.Call | r.Retried):
+                yield record, changed.get(record.at, {})
+
+    def keep_last(self, log: Log, count: int) -> Plan:
+        return Plan((), 0)  # a replay needs every step
