@@ -11,6 +11,7 @@ from castore import former_paths
 if TYPE_CHECKING:
     from castore.checkpoint import Checkpoint
     from castore.errors import (
+        Abort,
         Busy,
         Cancelled,
         ConfigError,
@@ -41,6 +42,7 @@ if TYPE_CHECKING:
     from castore.runs.replay.freshness import Fresh, fresh
     from castore.runs.replay.gates import ask, sleep
     from castore.runs.replay.parallel import map
+    from castore.runs.replay.patches import patched
     from castore.runs.replay.scopes import RunInfo, current_run, idempotency_key
     from castore.runs.replay.steps import step
     from castore.store import Store
@@ -59,6 +61,7 @@ __version__ = "1.0.0"
 former_paths.install()
 
 __all__ = [
+    "Abort",
     "Action",
     "BackupReport",
     "BeatReport",
@@ -104,6 +107,7 @@ __all__ = [
     "handler",
     "idempotency_key",
     "map",
+    "patched",
     "register",
     "resource",
     "secret",
@@ -128,6 +132,7 @@ _HOMES = {
     "Handler": "runs.handlers",
     "handler": "runs.handlers",
     "map": "runs.replay.parallel",
+    "patched": "runs.replay.patches",
     "Retry": "runs.policy",
     "RunInfo": "runs.replay.scopes",
     "current_run": "runs.replay.scopes",

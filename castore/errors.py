@@ -84,6 +84,10 @@ class Cancelled(Error):
     """An operator cancelled the run."""
 
 
+class Abort(Error):
+    """Raise this in a handler or a step to end the run for good, as `aborted`."""
+
+
 class Diverged(Error):
     """The code no longer does what the run has recorded."""
 

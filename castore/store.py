@@ -115,12 +115,10 @@ class Store:
     ) -> T: ...
     async def arun(self, handler: Any, /, *args: Any, thread: str, **kwargs: Any) -> Any:
         """As `run`, in the running event loop. A sync handler runs in a thread."""
-        from castore.system.offloading import in_default_pool, offload
+        from castore.runs.lifecycle.awaiting import arun
 
         handler = as_handler(handler)
-        if not handler._is_async:
-            return await in_default_pool(self._run, handler, args, kwargs, thread)
-        return await attempts.arun_now(await offload(self._request, handler, args, kwargs, thread))
+        return await arun(handler, partial(self._request, handler, args, kwargs, thread))
 
     def stage(
         self,
@@ -208,9 +206,10 @@ class Store:
         dry_run: bool = False,
         why: str = "",
         by: str | None = None,
+        unwind: bool = False,
     ) -> list[Override]:
         """`Thread.cancel` for many, chosen as for `retry`."""
-        action = partial(overrides.cancel, self._root, by=by, why=why)
+        action = partial(overrides.cancel, self._root, by=by, why=why, unwind=unwind)
         return batches.apply(self._root, threads, status, match, dry_run, action)
 
     def health(self) -> "Health":

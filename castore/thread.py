@@ -101,7 +101,8 @@ class Thread:
 
         def write(log: Log | None) -> tuple[Log, r.Save]:
             log = log or Unborn(self._root, self.name)
-            return saving.save(self._root, log, encoded, self._seen, pin, ages)
+            record = saving.save(self._root, log, encoded, self._seen, pin, ages)
+            return log.born if isinstance(log, Unborn) else log, record
 
         log, record = access.using(self._root, self.name, write)
         checkpoint = Checkpoint(self._root, log, record)
@@ -121,25 +122,26 @@ class Thread:
         A key past its maximum age raises Stale, unless `refresh` can fetch it: that is a function
         of the key, or a dict of functions by key.
         """
-        wanted = checkpoints.key_list(keys)
+        wanted, seen = checkpoints.key_list(keys), self._seen
+        wrote = seen.wrote
 
         def read(log: Log | None) -> tuple[dict[str, Any] | None, list[str]]:
             if log is None and at is not None:
                 raise access.no_such_thread(self._root, self.name)
             record = log and (checkpoints.head(log) if at is None else checkpoints.find(log, at))
             if not log or not record:
-                self._seen.read = saving.NO_HEAD
+                seen.read = saving.NO_HEAD, wrote
                 return None, []
             state = load_state(self._root, log, record, wanted)
-            if at is None or self._seen.is_blank:
+            if at is None or seen.is_blank:
                 plain = at is None and isinstance(record, r.Save)
-                self._seen.read = (log.header.id, record.op) if plain else saving.head_of(log)
+                seen.read = (log.header.id, record.op) if plain else saving.head_of(log), wrote
             return state, saving.stale_keys(record, state)
 
         state, stale = access.using(self._root, self.name, read)
-        self._seen.reported.update(stale)
+        seen.reported.update(stale)
         fetched = self._refreshed(stale, refresh)
-        self._seen.renewed.update(fetched)
+        seen.renewed.update(fetched)
         return state and state | fetched
 
     def _refreshed(self, stale: list[str], refresh: Refresh | None) -> dict[str, Any]:
@@ -260,8 +262,9 @@ class Thread:
         """Force-complete the thread, or just that step, with `value` as its result."""
         self._existing(lambda log: overrides.resolve(self._root, log, value, step, by, why))
 
-    def cancel(self, *, why: str = "", by: str | None = None) -> None:
-        self._existing(lambda log: overrides.cancel(self._root, log, by, why))
+    def cancel(self, *, why: str = "", by: str | None = None, unwind: bool = False) -> None:
+        """End the run. With `unwind`, Cancelled is raised in it first, so that it can clean up."""
+        self._existing(lambda log: overrides.cancel(self._root, log, by, why, unwind=unwind))
 
     def delete(self) -> bool:
         """Remove the thread and every byte that only it holds. False if there was none."""

@@ -103,9 +103,26 @@ def test_the_public_surface_is_as_listed(cli, app):
             return time.time_ns()
     """)
     found = sorted({*names(), *commands(), *json_fields(cli, module)})
+    listed = set(LISTED.read_text().splitlines())
     if os.environ.get("UPDATE_SURFACE"):
-        LISTED.write_text("\n".join(found) + "\n")
-    assert found == LISTED.read_text().splitlines()
+        LISTED.write_text("\n".join(sorted(listed := listed | set(found))) + "\n")
+    assert set(found) - listed == set()
+    assert [old for old in listed if not any(extends(new, old) for new in found)] == []
+
+
+def extends(new, old):
+    """Whether a line is the old one, or its signature with more optional keywords at the end."""
+    more = new.removeprefix(old[:-1])
+    return new == old or (
+        old.endswith(")") and more != new and re.fullmatch(r"(, (\*|\w+=[^,]+))+\)", more)
+    )
+
+
+def test_only_a_new_optional_keyword_extends_a_signature():
+    assert extends("f(a, *, b=1, c=None)", "f(a, *, b=1)")
+    assert extends("f(a, *, b=1)", "f(a)")
+    for changed in ("f(a, *, b=1, c)", "f(a, *, b=2)", "f(a, *, b=10)", "f(a)", "g(a, *, b=1)"):
+        assert not extends(changed, "f(a, *, b=1)")
 
 
 def imports(path):

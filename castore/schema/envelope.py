@@ -16,9 +16,10 @@ Status = Literal[
     "done",
     "resolved",
     "cancelled",
+    "aborted",
 ]
 STATUSES: tuple[Status, ...] = get_args(Status)
-FINISHED = ("done", "resolved", "cancelled")
+FINISHED = ("done", "resolved", "cancelled", "aborted")
 
 Count = Annotated[int, Meta(ge=0, le=2**62)]
 Digest = Annotated[str, Meta(pattern=r"\A[0-9a-f]{64}\Z")]

@@ -18,6 +18,7 @@ from castore.schema.envelope import (
 from castore.schema.graph import Node, Writes
 from castore.schema.plain import Save
 from castore.schema.run import (
+    Aborted,
     Answer,
     Ask,
     Attempt,
@@ -30,6 +31,7 @@ from castore.schema.run import (
     Intent,
     Notified,
     Park,
+    Patch,
     Policy,
     Resolve,
     Retried,
@@ -37,6 +39,7 @@ from castore.schema.run import (
     Stall,
     Step,
     Unresolved,
+    Unwind,
 )
 
 __all__ = [
@@ -44,6 +47,7 @@ __all__ = [
     "KINDS",
     "NO_JSON",
     "STATUSES",
+    "Aborted",
     "Answer",
     "Ask",
     "Attempt",
@@ -65,6 +69,7 @@ __all__ = [
     "Notified",
     "Origin",
     "Park",
+    "Patch",
     "Pin",
     "Policy",
     "Pruned",
@@ -83,6 +88,7 @@ __all__ = [
     "Summary",
     "Time",
     "Unresolved",
+    "Unwind",
     "Value",
     "Writes",
     "is_checkpoint",

@@ -39,6 +39,10 @@ class Call(Record, kw_only=True):
     slot: str
     name: str
     digest: str = ""
+    alike: str = ""
+    code: str = ""
+    turn: Count = 0
+    timers: list[str] = []
 
 
 class Intent(Call, tag="intent"):
@@ -53,6 +57,14 @@ class Step(Call, tag="step"):
     fetched: Time | None = None
     by: str = ""
     why: str = ""
+    awaited: bool = False
+    cancelled: bool = False
+    shares: list[str] = []
+    unrepeatable: str = ""
+
+
+class Patch(Call, tag="patch"):
+    old: bool = False
 
 
 class Ask(Call, tag="ask"):
@@ -63,6 +75,7 @@ class Ask(Call, tag="ask"):
 class Answer(Call, tag="answer"):
     by: str = ""
     timed_out: bool = False
+    cancelled: bool = False
 
 
 class Fail(Record, tag="fail"):
@@ -71,6 +84,7 @@ class Fail(Record, tag="fail"):
     worker: str
     step: str = ""
     recorded: bool = False
+    forget: list[str] = []
 
 
 class Park(Record, tag="park"):
@@ -109,6 +123,14 @@ class Cancel(Note, tag="cancel"):
     pass
 
 
+class Unwind(Note, tag="unwind"):
+    pass
+
+
+class Aborted(Note, tag="abort"):
+    pass
+
+
 class RunState(ThreadState):
     path: str = ""
     job: Count = 0
@@ -119,6 +141,7 @@ class RunState(ThreadState):
     cause: Count = 0
     outcome: Count = 0
     notified: bool = False
+    unwind: Count = 0
     asked: dict[str, Count] = {}
     unsettled: dict[str, Count] = {}
 
@@ -167,11 +190,13 @@ def fold(state: RunState, record: Record, before: RunState) -> None:
             for slot in record.forget:
                 own(state, before, "unsettled").pop(slot, None)
                 own(state, before, "asked").pop(slot, None)
+        case Unwind():
+            state.unwind = record.at
         case Notified():
             state.notified = True
 
 
 RECORDS = (
-    *(Stage, Attempt, Intent, Step, Ask, Answer, Fail, Park, Done),
-    *(Stall, Notified, Hold, Unresolved, Retried, Resolve, Cancel),
+    *(Stage, Attempt, Intent, Step, Patch, Ask, Answer, Fail, Park, Done),
+    *(Stall, Notified, Hold, Unresolved, Retried, Resolve, Cancel, Unwind, Aborted),
 )

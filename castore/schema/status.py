@@ -11,6 +11,7 @@ R = TypeVar("R", bound=Record)
 Event = Literal[
     "save", "stage", "stage on hold", "start", "finish", "wait", "pause", "fail", "give up",
     "fail too long", "lack a handler", "hold", "answer", "retry", "resolve", "cancel",
+    "abort", "unwind",
     "graph goes on", "graph fails", "graph asks",
 ]  # fmt: skip
 
@@ -29,6 +30,7 @@ CHANGES: dict[Event, tuple[Container[Status], Status]] = {
     "pause": (_RUNNING, "pending"),
     "fail": (_RUNNING, "failed"),
     "give up": (_RUNNING, "stalled"),
+    "abort": (_RUNNING, "aborted"),
     "hold": (UNFINISHED, "held"),
     # A beat.
     "fail too long": (("failed",), "stalled"),
@@ -38,6 +40,7 @@ CHANGES: dict[Event, tuple[Container[Status], Status]] = {
     "retry": (UNFINISHED, "pending"),
     "resolve": (UNFINISHED, "resolved"),
     "cancel": (UNFINISHED, "cancelled"),
+    "unwind": (UNFINISHED - set(_RUNNING), "pending"),  # a worker that has it goes on
     # A graph that no handler is driving.
     "graph goes on": (STATUSES, "open"),
     "graph fails": (STATUSES, "failed"),

@@ -6,10 +6,10 @@ import os
 import stat
 import weakref
 from _thread import RLock
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from functools import partial
-from itertools import chain, compress, starmap
+from itertools import chain, compress
 from operator import attrgetter, call, eq
 from typing import TYPE_CHECKING, Self
 
@@ -88,38 +88,34 @@ class File:
         if _FULL_SYNC is not None:
             self.sync()
 
-    def commit_at_once(self, at: int, data: bytes, mutex: RLock, then: Callable[[], None]) -> int:
-        """Lock, append at `at`, call the built-in `then` and unlock, all with no bytecode between.
+    def commit_at_once(
+        self, at: int, data: bytes, mutex: RLock, then: Iterable[Callable[[], object]]
+    ) -> bool:
+        """Lock, append at `at`, call the built-ins in `then` and unlock, with no bytecode between.
 
-        No signal handler can run meanwhile, so the main thread may do this itself. Returns the
-        bytes written: none if a lock is taken, or if the file has grown or lost its name.
+        No signal handler can run meanwhile, so the main thread may do this itself. Nothing is
+        written if a lock is taken, or if the file has grown or lost its name.
         """
         if _FULL_SYNC is not None:
-            return 0
+            return False
+        # Each of these is lazy, and does its work only as `list` gets to it.
         held: list[File] = []
-        written: list[int] = []
-        fds = [map(_FD, held) for _ in range(4)]  # each gives the descriptor once `held` has it
-        steps = chain(
-            map(held.append, compress([self], map(mutex.acquire, [False]))),
-            map(fcntl.flock, fds[0], [fcntl.LOCK_EX | fcntl.LOCK_NB]),
-            map(written.append, starmap(os.pwrite, compress(
-                zip(fds[1], [data], [at], strict=False),
-                map(eq, map(_EXTENT, map(os.fstat, fds[2])), [(at, 1)]),
-            ))),
-            map(call, compress([then], map(eq, written, [len(data)]))),
-        )  # fmt: skip
-        undo = chain(
-            map(fcntl.flock, filter((0).__le__, fds[3]), [fcntl.LOCK_UN]),
-            map(call, compress([mutex.release], held)),
-        )
+        done: list[object] = []
+        take = map(held.append, compress([self], map(mutex.acquire, [False])))
+        lock = map(fcntl.flock, map(_FD, held), [fcntl.LOCK_EX | fcntl.LOCK_NB])
+        unchanged = map(eq, map(_EXTENT, map(os.fstat, map(_FD, held))), [(at, 1)])
+        write = map(os.pwrite, map(_FD, compress(held, unchanged)), [data], [at])
+        tell = map(done.extend, compress([map(call, then)], map(eq, write, [len(data)])))
+        unlock = map(fcntl.flock, filter((-1).__lt__, map(_FD, held)), [fcntl.LOCK_UN])
+        undo = chain(unlock, map(call, compress([mutex.release], held)))
         try:
             try:
-                list(chain(steps, undo))
+                list(chain(take, lock, tell, undo))
             finally:
                 list(undo)
         except (BlockingIOError, ValueError):  # another process has it; it is closed
             pass
-        return written[0] if written else 0
+        return bool(done)
 
     def sync(self) -> None:
         if _FULL_SYNC is not None:

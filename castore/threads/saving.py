@@ -1,11 +1,12 @@
 """Plain threads: a caller's own saves, with conflict checks, pins and maximum ages."""
 
 from collections.abc import Collection, Mapping
+from functools import partial
 
 from castore import units
 from castore.errors import Conflict, UsageError
 from castore.schema import status
-from castore.schema.records import Pin, Record, Save, Value
+from castore.schema.records import Header, Pin, Record, Save, Value
 from castore.storage.content.packing import Encoded, Packer
 from castore.storage.content.reading import Reader
 from castore.storage.log.commit import commit
@@ -64,8 +65,8 @@ class Seen:
     """What one handle knows of its thread. Threads and signal handlers share it with no lock."""
 
     def __init__(self) -> None:
-        self.read: Head | None = None
-        self.wrote: Head | None = None
+        self.wrote: tuple[Header, Save] | None = None  # set as the record lands
+        self.read: tuple[Head, object] | None = None  # with what `wrote` was as the read began
         self.renewed: set[str] = set()  # keys that `load` has fetched again
         self.reported: set[str] = set()  # keys found stale: giving max_age again renews them
         self.writing: dict[int, object] = {}  # the values of its saves that are under way, by id
@@ -75,21 +76,21 @@ class Seen:
         return self.read is None and self.wrote is None
 
     def has_head_of(self, log: Log) -> bool:
-        if self.is_blank or head_of(log) in (self.read, self.wrote):
+        head, wrote, read = head_of(log), self.wrote, self.read
+        if wrote and head == (wrote[0].id, wrote[1].op):
             return True
-        return bool(log.state.head) and id(log.record_at(log.state.head).values) in self.writing
-
-    def saved(self, log: Log, record: Save) -> None:
-        """Called as the record lands, so it is known even if the save's caller is interrupted."""
-        self.wrote, self.read = (log.header.id, record.op), None
-        self.renewed, self.reported = set(), set()
+        if read and read[1] is wrote and head == read[0]:
+            return True
+        own = log.state.head and id(log.record_at(log.state.head).values) in self.writing
+        return bool(own) or self.is_blank
 
 
 def save(
     root: Root, log: Log, encoded: Mapping[str, Encoded], seen: Seen, pin: str | None, ages: Ages
-) -> tuple[Log, Save]:
+) -> Save:
     """Commit a state, unless the head has moved since the handle last read or wrote it."""
-    record, values, made = Save(pin), dict[str, Value](), []
+    record = Save(pin)
+    values: dict[str, Value] = {}
 
     def pack(packer: Packer) -> dict[str, Value]:
         head = log.record_at(log.state.head) if log.state.head else None
@@ -110,16 +111,16 @@ def save(
             raise moved_head(log.name)
         return status.mark_if_changed(record, log.state, "save")
 
-    def landed(log: Log, record: Save) -> None:
-        seen.saved(log, record)
-        made.append((log, record))
-
     try:
         seen.writing[id(values)] = values
-        commit(root, log, decide, pack, landed=landed)
+        saved: Save | None = commit(
+            root, log, decide, pack, landed=partial(setattr, seen, "wrote"), at_once=True
+        )
     finally:
         seen.writing.pop(id(values), None)
-    return made[0]
+    assert saved is not None
+    seen.renewed, seen.reported = set(), set()
+    return saved
 
 
 def moved_head(name: str) -> Conflict:

@@ -53,29 +53,6 @@ def run_now(request: Request) -> Any:
     )
 
 
-async def arun_now(request: Request) -> Any:
-    """As `run_now`, for an async handler."""
-    import asyncio
-
-    from castore.system.admission import Admission
-    from castore.system.offloading import offload, to_the_end
-
-    root, name, lease = request.root, request.thread, Lease(request.root, request.thread)
-    async with Admission(exempt=scopes.position.get() is not None):  # its parent holds a place
-        try:
-            started = await offload(starting.start_now, request, lease)
-            if isinstance(started, Finished):
-                result = started.result
-            else:
-                result = await aexecute(started, request.handler)
-        except (asyncio.CancelledError, KeyboardInterrupt):
-            await to_the_end(outcomes.hand_back, root, name, lease)
-            raise
-        finally:
-            lease.release()
-    return await offload(request.handler._result, root, name, result)
-
-
 @contextmanager
 def _inside(run: Run) -> Iterator[tuple[Scope, resources.Holder]]:
     """The context that a handler runs in."""

@@ -198,8 +198,22 @@ def resolve(
     return call.slot
 
 
-def cancel(root: Root, log: Log, by: str | None, why: str) -> None:
-    _finish(root, log, "cancel", _signed(r.Cancel(), by, why), {})
+def cancel(root: Root, log: Log, by: str | None, why: str, *, unwind: bool = False) -> None:
+    def decide(log: Log) -> Record | None:
+        _require_unfinished(log, "cancel")
+        state = log.state
+        if not unwind or state.shape != "run" or not (state.attempt or state.op > 1):
+            return status.mark(_signed(r.Cancel(), by, why), state, "cancel")  # nothing to undo
+        if state.unwind:
+            return None
+        # It can't be undone until someone says whether its `once` step happened.
+        event: status.Event | None = None if state.unsettled else "unwind"
+        record = _signed(r.Unwind(), by, why)
+        return (
+            status.mark(record, state, event) if event and status.allows(state, event) else record
+        )
+
+    _commit(root, log, {}, decide)
 
 
 def _finish(

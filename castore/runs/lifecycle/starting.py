@@ -51,8 +51,8 @@ def _begin(root: Root, log: Log, lease: Lease, wanted: Callable[[Log], bool]) ->
     def decide(log: Log) -> r.Attempt | None:
         return _attempt(log.state) if wanted(log) else None
 
-    def landed(_: Log, record: r.Attempt) -> None:
-        lease.attempt = record.number
+    def landed(written: tuple[r.Header, r.Attempt]) -> None:
+        lease.attempt = written[1].number
 
     return Run(root, log, lease) if commit(root, log, decide, landed=landed) else None
 

@@ -34,6 +34,7 @@ class Unborn(Log):
     ) -> None:
         super().__init__(root.dir, fs.CLOSED, layout.impulse_of(name), 0)
         self.name, self.header = name, Header("", "", 0, 0, layout.FORMAT)
+        self.born: Log = self  # the thread, once it is made
         self.then, self.staged, self.in_order = then, staged, in_order
 
 
@@ -47,17 +48,18 @@ def commit(
     decide: Callable[[Log], R | None],
     pack: Callable[[Packer], dict[str, Value]] | None = None,
     *,
-    landed: Callable[[Log, R], object] | None = None,
+    landed: Callable[[tuple[Header, R]], object] | None = None,
     at_once: bool = False,
 ) -> R | None:
     """Append the record that `decide` gives, with the values that `pack` plans, and return it.
 
     `decide` gets the thread as it is just before the record. It returns None to append nothing,
     or raises to refuse. It may be called several times and on any thread, so it changes nothing.
-    `landed` is called once the record is durable, before anything else is decided.
+    `landed` is called once the record is durable, before anything else is decided for the thread.
 
-    `at_once` is for a small record that must be quick, and has no `landed`. Raises Moved, with
-    nothing appended, if the caller must look the thread up and plan again.
+    `at_once` is for records that must be quick. Their `landed` must be a built-in.
+
+    Raises Moved, with nothing appended, if the caller must look the thread up and plan again.
     """
     locks.require_none()
 
@@ -117,4 +119,5 @@ def _create(root: Root, log: Unborn, entry: Entry[Any]) -> None:
     made = creation.create(root, log.name, fill, staged=log.staged, in_order=log.in_order)
     if made is None:
         raise Moved  # another writer has just made it
+    log.born = made
     entry.land(root, made)

@@ -7,12 +7,13 @@ and only then tells them. So nothing is acknowledged, or seen by a reader, befor
 import threading
 from collections.abc import Callable, Iterator
 from contextvars import copy_context
+from functools import partial
 from typing import Any, Generic, TypeVar
 
 from msgspec.structs import replace
 
 from castore.errors import Error
-from castore.schema.records import Record, Value
+from castore.schema.records import Header, Record, Value
 from castore.storage.content.scratch import Scratch
 from castore.storage.log.manifest import Lock, Log, may_land
 from castore.storage.log.tip import Tip
@@ -32,9 +33,9 @@ class Entry(Generic[R]):
         self,
         decide: Callable[[Log], R | None],
         scratch: Scratch,
-        landed: Callable[[Log, R], object] | None,
+        landed: Callable[[tuple[Header, R]], object] | None,
     ) -> None:
-        self.scratch, self._decide, self._landed = scratch, decide, landed
+        self.scratch, self._decide, self.landed = scratch, decide, landed
         self.values: dict[str, Value] | None = None
         self.stored = 0
         self.record: R | None = None
@@ -48,8 +49,8 @@ class Entry(Generic[R]):
 
     def land(self, root: Root, log: Log) -> None:
         assert self.record is not None
-        if self._landed:
-            self._landed(log, self.record)
+        if self.landed:
+            self.landed((log.header, self.record))
         if root.on_commit:
             root.on_commit(self.record)
 
@@ -205,9 +206,11 @@ def append_at_once(root: Root, log: Log, entry: Entry[Any]) -> bool:
     if record is None:
         return False
     data, after = _lines(tip, tip, record)
-    if not log.write_at_once(tip, data, after):
+    then = [partial(entry.landed, (log.header, record))] if entry.landed else []
+    if not log.write_at_once(tip, data, after, *then):
         return False
     log.remember(record, after.end - record.at)
     entry.record = record
-    entry.land(root, log)
+    if root.on_commit:
+        root.on_commit(record)
     return True

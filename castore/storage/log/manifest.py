@@ -3,7 +3,7 @@
 import errno
 import threading
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from functools import partial
 from typing import Any, TypeVar
@@ -153,11 +153,13 @@ class Log:
             raise
         self.tip = tip
 
-    def write_at_once(self, before: Tip, data: bytes, tip: Tip) -> bool:
+    def write_at_once(
+        self, before: Tip, data: bytes, tip: Tip, *then: Callable[[], object]
+    ) -> bool:
         """As `write`, taking the lock too. False if it is not free, or the tip has moved."""
         publish = partial(setattr, self, "tip", tip)
         try:
-            return self.file.commit_at_once(before.size, data, self._mutex, publish) == len(data)
+            return self.file.commit_at_once(before.size, data, self._mutex, [publish, *then])
         except OSError:
             shelter.call(self._distrust)
             raise
