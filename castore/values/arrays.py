@@ -1,19 +1,42 @@
 """NumPy arrays and PyTorch tensors as raw buffers. Neither library is imported until needed."""
 
-import importlib
 import math
 import sys
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
-from castore.errors import Unregistered
+from castore.values import classes
+from castore.values.refusals import Refused
 
 Fill = Callable[[memoryview], None]
-Described = tuple[str, dict[str, Any], memoryview]
+
+
+class Described(NamedTuple):
+    tag: str
+    layout: dict[str, Any]
+    data: memoryview
+
+
+def is_array(value: object) -> bool:
+    numpy = sys.modules.get("numpy")
+    return numpy is not None and type(value) is numpy.ndarray
+
+
+def is_dense_tensor(value: Any) -> bool:
+    torch = sys.modules.get("torch")
+    if not torch or type(value) not in (torch.Tensor, torch.nn.Parameter):
+        return False
+    special = value.is_quantized or value.is_meta or value.is_nested
+    return bool(value.layout == torch.strided and not special)
+
+
+def dense_tensor(value: Any) -> Any:
+    """A tensor's items on the CPU in row-major order, without a copy if they are so already."""
+    return value.detach().cpu().resolve_conj().resolve_neg().contiguous()
 
 
 def describe(value: Any) -> Described | None:
-    """An array's tag, layout and bytes. Raises TypeError for one that can't come back whole."""
+    """An array's tag, layout and bytes. Refuses one that can't come back whole."""
     numpy, torch = sys.modules.get("numpy"), sys.modules.get("torch")
     if numpy and (type(value) is numpy.ndarray or isinstance(value, numpy.generic)):
         return _describe_array(numpy, value)
@@ -22,32 +45,50 @@ def describe(value: Any) -> Described | None:
     return None
 
 
+def describe_dtype(value: Any) -> Any:
+    """The form of a NumPy dtype, or None for any other value."""
+    numpy = sys.modules.get("numpy")
+    if not numpy or not isinstance(value, numpy.dtype):
+        return None
+    form = numpy.lib.format.dtype_to_descr(value) if value.kind != "T" else None
+    if form is None or value.metadata or rebuild_dtype(form) != value:
+        raise Refused(f"the dtype {value}", "store `str(dtype)` instead")
+    return form
+
+
+def rebuild_dtype(form: Any) -> Any:
+    return classes.library("numpy", "a dtype").lib.format.descr_to_dtype(form)
+
+
 def _describe_array(numpy: Any, value: Any) -> Described:
     array = numpy.asarray(value)
     if array.dtype.hasobject or array.dtype.metadata or array.dtype.isbuiltin == 2:
-        raise TypeError(f"an array of dtype {array.dtype}")
+        raise Refused(f"an array of dtype {array.dtype}", "use `.tolist()`, or a plain dtype")
     about = {"dtype": numpy.lib.format.dtype_to_descr(array.dtype), "shape": list(array.shape)}
     if isinstance(value, numpy.generic):
         about["scalar"] = True
     elif array.flags.f_contiguous and not array.flags.c_contiguous:
         about["fortran"], array = True, array.T
-    return "ndarray", about, _array_bytes(numpy, numpy.ascontiguousarray(array))
+    return Described("ndarray", about, array_bytes(numpy.ascontiguousarray(array)))
 
 
-def _array_bytes(numpy: Any, array: Any) -> memoryview:
-    return memoryview(array.reshape(-1).view(numpy.uint8) if array.nbytes else bytearray())
+def array_bytes(array: Any) -> memoryview:
+    return memoryview(array.reshape(-1).view("u1") if array.nbytes else bytearray())
 
 
 def _describe_tensor(torch: Any, value: Any) -> Described:
-    if value.layout != torch.strided or value.is_quantized or value.is_meta or value.is_nested:
-        raise TypeError("a sparse, quantized, nested or meta tensor")
-    about = {"dtype": str(value.dtype).removeprefix("torch."), "shape": list(value.shape)}
+    if not is_dense_tensor(value):
+        raise Refused("a sparse, quantized, nested or meta tensor", "convert it to a dense one")
+    about: dict[str, Any] = {
+        "dtype": str(value.dtype).removeprefix("torch."),
+        "shape": list(value.shape),
+    }
     flags = {"grad": value.requires_grad, "parameter": type(value) is torch.nn.Parameter}
-    dense = value.detach().cpu().resolve_conj().resolve_neg().contiguous()
-    return "tensor", about | {flag: True for flag in flags if flags[flag]}, _tensor_bytes(dense)
+    about |= {flag: True for flag in flags if flags[flag]}
+    return Described("tensor", about, tensor_bytes(dense_tensor(value)))
 
 
-def _tensor_bytes(tensor: Any) -> memoryview:
+def tensor_bytes(tensor: Any) -> memoryview:
     import ctypes
 
     size = tensor.numel() * tensor.element_size()
@@ -60,18 +101,18 @@ def _tensor_bytes(tensor: Any) -> memoryview:
 
 def rebuild(tag: str, about: dict[str, Any], size: int, fill: Fill) -> Any:
     """Make an array of `size` bytes, which `fill` writes straight into its memory."""
-    library = _library("numpy" if tag == "ndarray" else "torch")
+    library = classes.library("numpy" if tag == "ndarray" else "torch", "an array")
     shape = about["shape"]
     if tag == "ndarray":
         dtype = library.lib.format.descr_to_dtype(about["dtype"])
         _require_fit(not dtype.hasobject, shape, dtype.itemsize, size)
         array = library.empty(shape[::-1] if about.get("fortran") else shape, dtype)
-        fill(_array_bytes(library, array))
+        fill(array_bytes(array))
         return array[()] if about.get("scalar") else array.T if about.get("fortran") else array
     dtype = vars(library).get(about["dtype"])
     _require_fit(isinstance(dtype, library.dtype), shape, getattr(dtype, "itemsize", 0), size)
     tensor = library.empty(shape, dtype=dtype, device="cpu")
-    fill(_tensor_bytes(tensor))
+    fill(tensor_bytes(tensor))
     if about.get("parameter"):
         return library.nn.Parameter(tensor, requires_grad=bool(about.get("grad")))
     return tensor.requires_grad_(bool(about.get("grad")))
@@ -81,12 +122,3 @@ def _require_fit(plain: bool, shape: list[int], item_bytes: int, size: int) -> N
     whole = len(shape) <= 64 and all(type(length) is int for length in shape)
     if not (plain and whole and math.prod(shape) * item_bytes == size):
         raise ValueError("an array whose layout does not fit its bytes")
-
-
-def _library(name: str) -> Any:
-    try:
-        return importlib.import_module(name)
-    except ImportError:
-        raise Unregistered(
-            f"the stored value holds an array that needs {name}", hint=f"install {name}"
-        ) from None

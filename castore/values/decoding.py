@@ -3,7 +3,7 @@
 import base64
 from collections import Counter, OrderedDict, defaultdict, deque
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import msgspec
 
@@ -14,13 +14,14 @@ from castore.values import arrays, registry, scalars
 from castore.values.encoding import DEFAULT_FACTORIES, Foreign
 from castore.values.resources import Resource, Secret
 
-_COLLECTIONS: dict[str, Callable[[Any], Any]] = {
+_FROM_CONTENT: dict[str, Callable[[Any], Any]] = {
     "tuple": tuple,
     "set": set,
     "frozenset": frozenset,
     "dict": dict,
     "counter": Counter,
     "secret": Secret,
+    "dtype": arrays.rebuild_dtype,
 }
 _MALFORMED = (
     ValueError,
@@ -32,6 +33,16 @@ _MALFORMED = (
     SyntaxError,  # NumPy's, for some dtypes
     msgspec.MsgspecError,
 )
+
+
+class Unbuilt(NamedTuple):
+    """A form that only a replay can build: a captured error, or a step's changes to its arguments.
+
+    Each of its buffers is in its tag, as `data`.
+    """
+
+    tag: str
+    form: Any
 
 
 class Source:
@@ -108,12 +119,12 @@ def _decode(type: str, data: bytes) -> Any:
         return data
     with well_formed:
         form = msgspec.json.decode(data)
-        return _Builder(Source([], 0)).build(form) if b'{"$":' in data else form
+        return Builder().build(form) if b'{"$":' in data else form
 
 
 def _unpack(source: Source) -> Any:
     with well_formed:
-        value = _Builder(source).build(msgspec.json.decode(source.line()))
+        value = Builder(source).build(msgspec.json.decode(source.line()))
         source.finish()
         return value
 
@@ -135,9 +146,12 @@ class _WellFormed:
 well_formed = _WellFormed()
 
 
-class _Builder:
-    def __init__(self, source: Source) -> None:
-        self._source = source
+class Builder:
+    """Turns a form into its value, taking buffers from `source`."""
+
+    def __init__(self, source: Source | None = None) -> None:
+        self._source = source or Source([], 0)
+        self._entries: dict[str, registry.Entry] = {}
 
     def build(self, form: Any) -> Any:
         if type(form) is list:
@@ -146,15 +160,19 @@ class _Builder:
             return form
         if "$" not in form:
             return {key: self.build(item) for key, item in form.items()}
-        tag = form["$"]
+        return self._tagged(form["$"], form)
+
+    def _tagged(self, tag: str, form: dict[str, Any]) -> Any:
+        if tag in ("error", "changes"):
+            return Unbuilt(tag, self._with_buffers(form["v"]))
         if tag in ("bytes", "bytearray", "str", "ndarray", "tensor"):
             return self._binary(tag, form)
         inner = self.build(form["v"])
-        if tag in _COLLECTIONS:
-            return _COLLECTIONS[tag](inner)
+        if tag in _FROM_CONTENT:
+            return _FROM_CONTENT[tag](inner)
         match tag:
             case "object":
-                return registry.rebuild(form["class"], inner)
+                return registry.rebuild(self._entry(form), inner)
             case "ordereddict":
                 ordered = OrderedDict(inner)
                 vars(ordered).update(self.build(form.get("attrs", {})))
@@ -167,10 +185,26 @@ class _Builder:
                 return Resource(self.build(form["kind"]), inner)
         return scalars.BY_TAG[tag].decode(inner)
 
+    def _entry(self, form: dict[str, Any]) -> registry.Entry:
+        name = form["class"]
+        if name not in self._entries:
+            self._entries[name] = registry.find(name, form.get("family"))
+        return self._entries[name]
+
+    def _with_buffers(self, form: Any) -> Any:
+        if type(form) is list:
+            return [self._with_buffers(item) for item in form]
+        if type(form) is not dict:
+            return form
+        inner = {key: self._with_buffers(item) for key, item in form.items()}
+        if "$" in form and "size" in form:
+            inner["data"] = b"".join(self._source.take(form["size"]))
+        return inner
+
     def _binary(self, tag: str, form: dict[str, Any]) -> Any:
         source = self._source
-        if "v" in form:
-            data = base64.b64decode(form["v"], validate=True)
+        if "v" in form or "data" in form:
+            data = base64.b64decode(form["v"], validate=True) if "v" in form else form["data"]
             source, size = Source([data], len(data)), len(data)
         else:
             source.require(size := form["size"])

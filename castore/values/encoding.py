@@ -1,9 +1,6 @@
 """Python values to bytes: JSON, tags for what JSON lacks, and raw buffers after it."""
 
 import base64
-import dataclasses
-import enum
-import io
 import math
 from collections import Counter, OrderedDict, defaultdict, deque
 from collections.abc import Iterable
@@ -15,7 +12,8 @@ from blake3 import blake3
 from castore.errors import Unstorable
 from castore.storage.content.packing import STREAM_MIN_BYTES, Encoded
 from castore.text import is_utf8
-from castore.values import arrays, registry, scalars
+from castore.values import arrays, refusals, registry, scalars
+from castore.values.refusals import Refused
 from castore.values.resources import Resource, Secret
 
 DEPTH_MAX = 100
@@ -24,7 +22,7 @@ DEFAULT_FACTORIES = {factory.__name__: factory for factory in (list, dict, set, 
 
 _BUFFER_MIN_BYTES = 1024
 _json = msgspec.json.Encoder()
-_sorted_json = msgspec.json.Encoder(order="sorted")
+sorted_json = msgspec.json.Encoder(order="sorted")
 
 
 class Foreign(NamedTuple):
@@ -32,12 +30,6 @@ class Foreign(NamedTuple):
 
     type: str
     data: bytes
-
-
-class _Refused(Exception):
-    def __init__(self, what: str, hint: str) -> None:
-        self.what, self.hint = what, hint
-        self.path: list[str] = []  # filled in from the inside out
 
 
 def encode(value: object, where: str) -> Encoded:
@@ -48,23 +40,22 @@ def encode(value: object, where: str) -> Encoded:
         return Encoded("json", _json.encode(value))
     if type(value) is Foreign:
         return Encoded(f"serde:{value.type}", value.data)
-    walker = _Walker(canonical=False)
-    text = _json.encode(walker.run(value, where))
-    if not walker.buffers:
-        return Encoded("json", text)
-    segments: list[bytes | memoryview] = [text + b"\n", *walker.buffers]
-    if sum(map(len, segments)) < STREAM_MIN_BYTES:
-        return Encoded("packed", b"".join(segments))
-    return Encoded("packed", lambda: segments)
+    walker = Walker()
+    return walker.encoded(walker.run(value, where))
 
 
 def canonical(value: object, where: str) -> bytes:
-    """JSON that is the same for equal values, whatever the order of their dicts and sets."""
-    return _sorted_json.encode(_Walker(canonical=True).run(value, where))
+    """JSON that is the same for equal values, whatever the order of their dicts and sets.
+
+    Parked runs hold digests of this, so what it gives for a value must never change.
+    """
+    return sorted_json.encode(Walker(canonical=True).run(value, where))
 
 
-class _Walker:
-    def __init__(self, canonical: bool) -> None:
+class Walker:
+    """Turns a value into its form, which is JSON with tags, and gathers the buffers it names."""
+
+    def __init__(self, canonical: bool = False) -> None:
         self.buffers: list[memoryview] = []
         self._canonical = canonical
         self._open: set[int] = set()
@@ -75,14 +66,32 @@ class _Walker:
     def run(self, value: object, where: str) -> Any:
         try:
             return self.walk(value)
-        except _Refused as refused:
-            path = "".join(reversed(refused.path))
-            path = path if len(path) < 200 else f"{path[:120]}…{path[-60:]}"
-            raise Unstorable(
-                f"can't store {where}{path}: it is {refused.what}", hint=refused.hint
-            ) from None
+        except Refused as refused:
+            raise refused.explain(where) from refused.__cause__
         except RecursionError:
             raise Unstorable(f"can't store {where}: it is too deep", hint="flatten it") from None
+
+    def attempt(self, value: object) -> Any:
+        """Like `walk`, but the walker can go on after a refusal."""
+        opened, buffers, in_set = set(self._open), len(self.buffers), self._in_set
+        try:
+            return self.walk(value)
+        except (Refused, RecursionError) as error:
+            self._open, self._in_set = opened, in_set
+            del self.buffers[buffers:]
+            raise (
+                error if isinstance(error, Refused) else Refused("too deep", "flatten it")
+            ) from None
+
+    def encoded(self, form: Any, *, copy: bool = False) -> Encoded:
+        """A form with its buffers. Without `copy`, large ones are still the value's own memory."""
+        text = _json.encode(form)
+        if not self.buffers:
+            return Encoded("json", text)
+        segments: list[bytes | memoryview] = [text + b"\n", *self.buffers]
+        if copy or sum(map(len, segments)) < STREAM_MIN_BYTES:
+            return Encoded("packed", b"".join(segments))
+        return Encoded("packed", lambda: segments)
 
     def walk(self, value: Any) -> Any:
         kind = type(value)
@@ -96,28 +105,39 @@ class _Walker:
             return value
         identity = id(value)
         if identity in self._open:
-            raise _Refused("part of a cycle", "store an id in place of the back reference")
+            raise Refused("part of a cycle", "store an id in place of the back reference")
         if len(self._open) >= DEPTH_MAX:
-            raise _Refused(f"nested more than {DEPTH_MAX} deep", "flatten it")
+            raise Refused(f"nested more than {DEPTH_MAX} deep", "flatten it")
         if known := self._large.get(identity):
             self._count(known[2])
             return known[1]
         self._open.add(identity)
         items, buffers = self._items, len(self.buffers)
-        if kind is dict:
-            form = self._dict(value)
-        else:
-            form = self._list(value) if kind is list else self._tagged(value, kind)
+        try:
+            form = self._compound(value, kind)
+        except (Refused, RecursionError, MemoryError):
+            raise
+        except Exception as error:
+            raise refusals.of_failure(value, error) from error
         self._open.remove(identity)
         if self._items - items > 1000 and buffers == len(self.buffers):
-            # Remembered so that a list repeated inside itself, level on level, is refused fast.
-            self._large[identity] = (value, form, self._items - items)
+            self._remember(value, form, self._items - items)
         return form
+
+    def _remember(self, value: object, form: Any, items: int) -> None:
+        """So that a list repeated inside itself, level on level, is refused fast."""
+        self._large[id(value)] = (value, form, items)
+
+    def _compound(self, value: Any, kind: type) -> Any:
+        """The form of anything that JSON has no literal for."""
+        if kind is dict:
+            return self._dict(value)
+        return self._list(value) if kind is list else self._tagged(value, kind)
 
     def _count(self, items: int) -> None:
         self._items += items
         if self._items > ITEMS_MAX:
-            raise _Refused(f"over {ITEMS_MAX:,} items", "use an array, or save it as a file")
+            raise Refused(f"over {ITEMS_MAX:,} items", "use an array, or save it as a file")
 
     def _list(self, items: Iterable[Any]) -> list[Any]:
         form: list[Any] = []
@@ -125,7 +145,7 @@ class _Walker:
         try:
             for item in items:
                 add(walk(item))
-        except _Refused as refused:
+        except Refused as refused:
             refused.path.append(f"[{len(form)}]")
             raise
         self._count(len(form))
@@ -143,35 +163,53 @@ class _Walker:
             pairs = []
             for key, item in mapping.items():
                 pairs.append([walk(key), walk(item)])
-        except _Refused as refused:
-            refused.path.append(f"[{key!r:.60}]")
+        except Refused as refused:
+            refused.path.append(f"[{refusals.shown(key, 60)}]")
             raise
         if self._canonical:
-            pairs.sort(key=_sorted_json.encode)
+            pairs.sort(key=sorted_json.encode)
         return {"$": "dict", "v": pairs}
 
     def _tagged(self, value: Any, kind: type) -> dict[str, Any]:
         if entry := registry.by_class.get(kind):
-            return {"$": "object", "class": entry.name, "v": self.walk(entry.encode(value))}
+            return self._object(value, entry)
         if kind is tuple:
             return {"$": "tuple", "v": self._list(value)}
         if kind is set or kind is frozenset:
             self._in_set += 1
-            items = sorted(self._list(value), key=_sorted_json.encode)
+            items = sorted(self._list(value), key=sorted_json.encode)
             self._in_set -= 1
             return {"$": kind.__name__, "v": items}
         if kind is bytes or kind is bytearray:
             return {"$": kind.__name__, **self._bytes(memoryview(value), _BUFFER_MIN_BYTES)}
         if form := self._collection(value, kind):
             return form
-        try:
-            if scalar := scalars.BY_TYPE.get(kind):
-                return {"$": scalar.tag, "v": self.walk(scalar.encode(value))}
-            if array := arrays.describe(value):
-                return {"$": array[0], "layout": self.walk(array[1]), **self._bytes(array[2], 64)}
-        except TypeError as error:
-            raise _Refused(str(error), "convert it to a plain form first") from None
-        raise _refusal(value, kind)
+        if scalar := scalars.BY_TYPE.get(kind):
+            return {"$": scalar.tag, "v": self.walk(scalar.encode(value))}
+        if array := arrays.describe(value):
+            return self._array(value, array)
+        if dtype := arrays.describe_dtype(value):
+            return {"$": "dtype", "v": self.walk(dtype)}
+        if entry := registry.member_entry(value):
+            return self._object(value, entry)
+        return self._unknown(value)
+
+    def _object(self, value: Any, entry: registry.Entry) -> dict[str, Any]:
+        form = {"$": "object", "class": entry.name}
+        if entry.family and not self._canonical:
+            form["family"] = entry.family
+        return form | {"v": self._state(value, entry)}
+
+    def _state(self, value: Any, entry: registry.Entry) -> Any:
+        take_apart = entry.codec.fields if entry.codec and self._canonical else entry.encode
+        return self.walk(take_apart(value))
+
+    def _array(self, value: Any, described: arrays.Described) -> dict[str, Any]:
+        tag, layout, data = described
+        return {"$": tag, "layout": self.walk(layout), **self._bytes(data, 64)}
+
+    def _unknown(self, value: Any) -> dict[str, Any]:
+        raise refusals.of_unknown(value)
 
     def _collection(self, value: Any, kind: type) -> dict[str, Any] | None:
         if kind is OrderedDict:  # a PyTorch state_dict carries its module versions as an attribute
@@ -183,7 +221,7 @@ class _Walker:
             return {"$": "deque", "maxlen": value.maxlen, "v": self._list(value)}
         if kind is defaultdict:
             if value.default_factory not in DEFAULT_FACTORIES.values():
-                raise _Refused("a defaultdict with a custom factory", "pass dict(it) instead")
+                raise Refused("a defaultdict with a custom factory", "pass dict(it) instead")
             name = value.default_factory.__name__
             return {"$": "defaultdict", "factory": name, "v": self._dict(value)}
         if kind is Resource:
@@ -203,25 +241,3 @@ class _Walker:
 
 def _base64(data: bytes | memoryview) -> str:
     return base64.b64encode(data).decode()
-
-
-def _refusal(value: Any, kind: type) -> _Refused:
-    what = f"a {registry.class_name(kind)}"
-    structured = dataclasses.is_dataclass(kind) or issubclass(kind, enum.Enum)
-    if structured or registry.is_model(kind) or hasattr(kind, "_fields"):
-        return _Refused(f"{what}, which is not registered", f"castore.register({kind.__name__})")
-    live = ("close", "acquire", "fileno", "__enter__", "__aenter__")
-    if isinstance(value, io.IOBase) or any(hasattr(kind, method) for method in live):
-        return _Refused(
-            f"{what}, a live handle that a new process would not have",
-            "store how to get it again, with castore.resource(kind, ...)",
-        )
-    if hasattr(kind, "bit_generator") or hasattr(kind, "getstate"):
-        return _Refused(what, "store its state: `rng.bit_generator.state`, or `rng.getstate()`")
-    if callable(value):
-        return _Refused(f"{what}, and code is not stored", "store its name or its result instead")
-    return _Refused(
-        what,
-        "convert it to plain data, or use castore.register(cls, encode=, decode=); "
-        "for a client or a connection, use castore.resource",
-    )

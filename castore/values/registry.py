@@ -1,13 +1,15 @@
 """The application's classes that may be stored. Nothing is ever imported by a stored name."""
 
-import dataclasses
-import enum
-import os
-import sys
+import inspect
 from collections.abc import Callable
+from functools import partial
 from typing import Any, NamedTuple, TypeVar, overload
 
 from castore.errors import Unregistered, UsageError
+from castore.values import classes, structured
+from castore.values.classes import class_name as class_name
+from castore.values.classes import module_name as module_name
+from castore.values.refusals import Refused, shown
 
 C = TypeVar("C", bound=type)
 
@@ -16,10 +18,23 @@ class Entry(NamedTuple):
     name: str
     encode: Callable[[Any], Any]
     decode: Callable[[Any], Any]
+    codec: structured.Codec | None = None  # None if `encode` and `decode` are the application's
+    family: str | None = None  # the name of the base class that it is registered through
+
+
+class _Family(NamedTuple):
+    """A class that was registered with `subclasses=True`."""
+
+    name: str
+    base: type
+    encode: Callable[[Any], Any] | None
+    decode: Callable[..., Any] | None
 
 
 by_class: dict[type, Entry] = {}
 _by_name: dict[str, Entry] = {}
+_families: dict[type, _Family] = {}
+_members: dict[type, Entry] = {}  # the subclasses that have been stored through a family
 
 
 @overload
@@ -28,136 +43,133 @@ def register(
     *,
     name: str | None = None,
     encode: Callable[[Any], Any] | None = None,
-    decode: Callable[[Any], Any] | None = None,
+    decode: Callable[..., Any] | None = None,
+    subclasses: bool = False,
 ) -> C: ...
 @overload
-def register(*, name: str) -> Callable[[C], C]: ...
+def register(
+    *,
+    name: str | None = None,
+    encode: Callable[[Any], Any] | None = None,
+    decode: Callable[..., Any] | None = None,
+    subclasses: bool = False,
+) -> Callable[[C], C]: ...
 def register(
     cls: Any = None,
     *,
     name: str | None = None,
     encode: Callable[[Any], Any] | None = None,
-    decode: Callable[[Any], Any] | None = None,
+    decode: Callable[..., Any] | None = None,
+    subclasses: bool = False,
 ) -> Any:
     """Let instances of a class be stored; also a decorator.
 
     Dataclasses, enums, named tuples and Pydantic models need nothing more. Any other class needs
     `encode`, which returns something storable, and `decode`, which takes that back. Instances are
     stored under `name`, by default `module.Class`: pass the old one after moving a class.
+
+    `subclasses=True` covers every subclass too, each under its own `module.Class`. A `decode` with
+    two parameters is then given the class first.
     """
     if cls is None:
-        return lambda cls: register(cls, name=name, encode=encode, decode=decode)
-    if not isinstance(cls, type) or (encode is None) != (decode is None):
+        return partial(register, name=name, encode=encode, decode=decode, subclasses=subclasses)
+    given = [function for function in (encode, decode) if function is not None]
+    if not isinstance(cls, type) or len(given) == 1 or not all(map(callable, given)):
         raise UsageError(
             f"can't register {cls!r:.100}",
-            hint="pass a class, with both `encode` and `decode` or neither",
+            hint="pass a class, with both an `encode` and a `decode` function or neither",
         )
-    if encode is None or decode is None:
-        encode, decode = _default_codec(cls)
-    entry = Entry(name or class_name(cls), encode, decode)
-    by_class[cls] = _by_name[entry.name] = entry
+    name = name or class_name(cls)
+    if subclasses and decode and _takes_class(decode):
+        entry = _entry(cls, name, encode, partial(decode, cls))
+    else:
+        entry = _entry(cls, name, encode, decode)
+    if entry:
+        by_class[cls] = _by_name[name] = entry
+    elif not subclasses:
+        raise UsageError(
+            f"castore does not know how to take a {class_name(cls)} apart",
+            hint="pass `encode` and `decode` to castore.register",
+        )
+    if subclasses:
+        _families[cls] = _Family(name, cls, encode, decode)
+        _members.clear()
     return cls
 
 
-def module_name(module: str) -> str:
-    """A script's name as a module, so that running it and importing it agree."""
-    if module not in ("__main__", "__mp_main__"):
-        return module
-    main = sys.modules.get(module)
-    if spec := getattr(main, "__spec__", None):
-        return str(spec.name)
-    return os.path.splitext(os.path.basename(getattr(main, "__file__", None) or "__main__"))[0]
+def _entry(cls: type, name: str, encode: Any, decode: Any) -> Entry | None:
+    return Entry(name, encode, decode) if encode else default_entry(cls, name)
 
 
-def class_name(cls: type) -> str:
-    return f"{module_name(cls.__module__)}.{cls.__qualname__}".removeprefix("builtins.")
+def default_entry(cls: type, name: str) -> Entry | None:
+    """The entry of a class that needs no `encode` and `decode`."""
+    codec = structured.codec_for(cls)
+    return Entry(name, codec.state, partial(codec.build, cls), codec) if codec else None
 
 
-def rebuild(name: str, state: Any) -> Any:
-    if name not in _by_name:
-        raise Unregistered(
-            f"the stored value holds a {name!r}, which is not registered in this process",
-            hint=f"import the class and call castore.register(cls, name={name!r})",
-        )
+def _takes_class(decode: Callable[..., Any]) -> bool:
     try:
-        return _by_name[name].decode(state)
-    except Exception as error:
-        raise Unregistered(
-            f"the stored {name!r} no longer fits the class of that name: {error!r}",
-            hint="register the class with a `decode` that takes the stored form",
-        ) from error
+        parameters = inspect.signature(decode).parameters.values()
+    except ValueError:  # some built-ins have no signature
+        return False
+    return sum(p.kind < p.VAR_POSITIONAL and p.default is p.empty for p in parameters) == 2
 
 
-def is_model(cls: type) -> bool:
-    return hasattr(cls, "__pydantic_fields__") and hasattr(cls, "model_construct")
+def _member_entry(family: _Family, cls: type) -> Entry | None:
+    decode = family.decode
+    if decode and _takes_class(decode):
+        decode = partial(decode, cls)
+    entry = _entry(cls, class_name(cls), family.encode, decode)
+    return entry and entry._replace(family=family.name)
 
 
-def _default_codec(cls: Any) -> tuple[Callable[[Any], Any], Callable[[Any], Any]]:
-    if issubclass(cls, enum.Enum):
-        return lambda member: member.value, cls
-    if issubclass(cls, tuple) and hasattr(cls, "_fields"):
-        return lambda row: row._asdict(), lambda state: cls(**state)
-    if is_model(cls):
-        return _model_state, lambda state: _model(cls, state)
-    if dataclasses.is_dataclass(cls):
-        return _dataclass_state, lambda state: _dataclass(cls, state)
-    raise UsageError(
-        f"castore does not know how to take a {class_name(cls)} apart",
-        hint="pass `encode` and `decode` to castore.register",
+def member_entry(value: object) -> Entry | None:
+    """The entry of a value whose class is registered through one of its bases."""
+    cls = type(value)
+    if cls in _members or not _families:
+        return _members.get(cls)
+    family = next((_families[base] for base in cls.__mro__ if base in _families), None)
+    entry = family and _member_entry(family, cls)
+    if not family or not entry:
+        return None
+    if next(classes.loaded(entry.name, family.base)) is not cls:
+        raise Refused(
+            f"one of two classes named {entry.name}",
+            "give it a name of its own, with castore.register(cls, name=...)",
+        )
+    if not entry.codec and type(back := entry.decode(entry.encode(value))) is not cls:
+        raise Refused(
+            f"a {entry.name}, which the `decode` of {family.name} makes a {class_name(type(back))}",
+            "write `decode(cls, state)`, which is given the subclass",
+        )
+    _members[cls] = entry
+    return entry
+
+
+def find(name: str, family_name: str | None = None) -> Entry:
+    """The entry for a stored name."""
+    if name in _by_name:
+        return _by_name[name]
+    for family in sorted(_families.values(), key=lambda each: each.name != family_name):
+        cls = next(classes.loaded(name, family.base), None)
+        if cls and (entry := _member_entry(family, cls)):
+            return entry
+        encode, decode = family.encode, family.decode
+        if family.name == family_name and encode and decode and not _takes_class(decode):
+            return Entry(name, encode, decode, family=family.name)  # it finds the class by itself
+    hint = f"import the class and call castore.register(cls, name={name!r})"
+    if family_name:
+        hint = f"import the class, and register {family_name} with subclasses=True"
+    raise Unregistered(
+        f"the stored value holds a {name!r}, which is not registered in this process", hint=hint
     )
 
 
-def _dataclass_state(instance: Any) -> dict[str, Any]:
-    names = [field.name for field in dataclasses.fields(instance)]
-    state = {name: getattr(instance, name) for name in names if hasattr(instance, name)}
-    extra = {k: v for k, v in getattr(instance, "__dict__", {}).items() if k not in state}
-    extra.pop("__orig_class__", None)
-    return {**state, "__dict__": extra} if extra else state
-
-
-def _dataclass(cls: Any, state: dict[str, Any]) -> Any:
-    """`__init__` is not run again: `__post_init__` has had its effect on the stored fields."""
-    instance, extra = object.__new__(cls), state.pop("__dict__", {})
-    fields = {field.name: field for field in dataclasses.fields(cls)}
-    _require_known(state, fields)
-    for name, field in fields.items():
-        if name in state:
-            continue
-        if field.default is not dataclasses.MISSING:
-            state[name] = field.default
-        elif field.default_factory is not dataclasses.MISSING:
-            state[name] = field.default_factory()
-        elif field.init:
-            raise ValueError(f"the new field {name!r} has no default")
-    for name, value in {**state, **extra}.items():
-        object.__setattr__(instance, name, value)
-    return instance
-
-
-def _model_state(model: Any) -> dict[str, Any]:
-    state = {name: v for name, v in model.__dict__.items() if name in type(model).model_fields}
-    hidden = {
-        "__unset__": sorted(state.keys() - model.model_fields_set),
-        "__extra__": getattr(model, "__pydantic_extra__", None),
-        "__private__": getattr(model, "__pydantic_private__", None),
-    }
-    return state | {name: value for name, value in hidden.items() if value}
-
-
-def _model(cls: Any, state: dict[str, Any]) -> Any:
-    unset, extra = state.pop("__unset__", []), state.pop("__extra__", {})
-    private = state.pop("__private__", {})
-    _require_known(state, cls.model_fields)
-    for name, field in cls.model_fields.items():
-        if name not in state and field.is_required():
-            raise ValueError(f"the new field {name!r} has no default")
-    model = cls.model_construct({*state, *extra} - {*unset}, **state, **extra)
-    model.__dict__.update(state)
-    if private:
-        object.__setattr__(model, "__pydantic_private__", private)
-    return model
-
-
-def _require_known(state: dict[str, Any], fields: dict[str, Any]) -> None:
-    if gone := state.keys() - fields.keys():
-        raise ValueError(f"it has no field {min(gone)!r}")
+def rebuild(entry: Entry, state: Any) -> Any:
+    try:
+        return entry.decode(state)
+    except Exception as error:
+        raise Unregistered(
+            f"the stored {entry.name!r} no longer fits the class of that name: {shown(error)}",
+            hint="register the class with a `decode` that takes the stored form",
+        ) from error
