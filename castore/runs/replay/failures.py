@@ -2,21 +2,22 @@
 
 import contextlib
 import os
+import sys
 import traceback
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
-from typing import Any
+from typing import Any, NoReturn
 
 from castore import errors
-from castore.errors import Diverged, Unstorable
+from castore.errors import Diverged, Unregistered
 from castore.schema.records import Failure
 from castore.storage.content.packing import Encoded
 from castore.text import storable
-from castore.values import encoding
+from castore.values.decoding import Unbuilt
+from castore.values.exceptions import capturing, rebuilding
 from castore.values.registry import class_name
 
 _TRACEBACK_CHARS = 8000
-_OS_FIELDS = ("errno", "strerror", "filename", "filename2")
 
 
 def users_traceback(error: BaseException) -> str:
@@ -31,65 +32,59 @@ def describe(error: BaseException) -> Failure:
     trace = users_traceback(error)
     message = "(its message could not be read)"
     with suppress(Exception):
-        message = "\n".join([str(error), *getattr(error, "__notes__", ())])
+        message = "\n".join([str(error), *map(str, getattr(error, "__notes__", ()))])
     name = class_name(type(error)).replace("castore.errors.", "castore.")
     return Failure(name, storable(message), storable(trace[-_TRACEBACK_CHARS:], _TRACEBACK_CHARS))
 
 
+def add_note(error: BaseException, text: str) -> None:
+    """`error.add_note(text)`, also for a frozen dataclass, which would refuse it."""
+    notes = getattr(error, "__notes__", None)
+    if isinstance(notes, list):
+        notes.append(text)
+    else:
+        vars(error)["__notes__"] = [*(notes if isinstance(notes, tuple) else ()), text]
+
+
 def capture(error: BaseException) -> Encoded:
-    """An exception's arguments and attributes, as far as they can be stored."""
-    return encoding.encode(_state(error), "the error")
+    """An error with all that it holds and leads to, as far as that can be stored."""
+    return capturing.capture(error)
 
 
-def _state(error: BaseException) -> dict[str, Any]:
-    fields = {name: getattr(error, name) for name in _OS_FIELDS if isinstance(error, OSError)}
-    attrs = {name: value for name, value in fields.items() if value is not None} | vars(error)
-    state = {
-        "class": class_name(type(error)),
-        "args": list(error.args) if _can_store(error.args) else [describe(error).message],
-        "attrs": {name: value for name, value in attrs.items() if _can_store(value)},
-    }
-    if isinstance(error, BaseExceptionGroup):
-        state |= {"args": [error.message], "group": [_state(each) for each in error.exceptions]}
-    return state
-
-
-def _can_store(value: object) -> bool:
+def rebuild(state: Any, expected: Sequence[type[BaseException]], slot: str) -> BaseException:
+    """Make a captured error again, from its decoded state. No module that it names is imported."""
     try:
-        encoding.encode(value, "")
-    except Unstorable:
-        return False
-    return True
-
-
-def rebuild(state: dict[str, Any], expected: Sequence[type[Exception]], slot: str) -> Exception:
-    """Make the exception again from a class that is loaded already; nothing is imported."""
-    known = (
-        cls for cls in (*expected, *_subclasses(Exception)) if class_name(cls) == state["class"]
-    )
-    cls: Any = next(known, None)
-    if cls is None:
+        if isinstance(state, Unbuilt):
+            return rebuilding.rebuild(state.form, expected)
+        return rebuilding.rebuild_first_release(state, expected)
+    except Unregistered as problem:
         raise Diverged(
-            f"step {slot!r} failed with {state['class']}, a class that this process does not have",
+            f"step {slot!r} failed with {problem.message}",
             hint="import that class before the step is called, or list it in step(raises=...)",
-        )
-    args = state["args"]
-    if "group" in state:
-        args = [*args, [rebuild(each, expected, slot) for each in state["group"]]]
-    # Constructors often take other arguments than they pass on, so only a built-in one is run.
-    builtin = next(base for base in cls.__mro__ if base.__module__ == "builtins")
-    error: Exception = builtin.__new__(cls, *args)
-    error.args = tuple(args)
-    with suppress(TypeError):
-        builtin.__init__(error, *args)
-    for name, value in state["attrs"].items():
-        with suppress(AttributeError):
-            setattr(error, name, value)
-    return error
+        ) from problem.__cause__
 
 
-def _subclasses(cls: type[Exception]) -> Iterator[type[Exception]]:
-    """Newest first, so that a class defined twice is found in its latest form."""
-    yield cls
-    for subclass in reversed(cls.__subclasses__()):
-        yield from _subclasses(subclass)
+def raise_again(error: BaseException) -> NoReturn:
+    """Raise a rebuilt error. A plain `raise` inside an `except` block would replace its context."""
+    handled, last, seen = sys.exception(), error, {id(error)}
+    while (context := last.__context__) is not None and id(context) not in seen:
+        if handled is not None and _look_alike(context, handled):
+            _set_context(last, handled)  # the chain held a copy of what the handler is handling
+            break
+        seen.add(id(last := context))
+    context = error.__context__
+    try:
+        raise error
+    finally:
+        if context is not None:
+            _set_context(error, context)
+        del error, last, context, handled  # this frame is in the traceback
+
+
+def _look_alike(one: BaseException, other: BaseException) -> bool:
+    same_text = capturing.printed(str, one) == capturing.printed(str, other)
+    return same_text and class_name(type(one)) == class_name(type(other))
+
+
+def _set_context(error: BaseException, context: BaseException) -> None:
+    vars(BaseException)["__context__"].__set__(error, context)
