@@ -1,0 +1,281 @@
+"""The changes that a step makes to its arguments in place, and putting them back on replay.
+
+Before the step, `Watch` notes what each object reachable from the arguments directly holds. Such an
+object is a *part*, and the path to it is its *place*. After the step, each part that holds
+something else gives an *edit*. An edit stores new objects as values, and names parts by place.
+
+A replay has arguments that are equal to the old ones, so the same places lead to the matching
+objects. `put_back` finds them all first, and then edits them where they are.
+
+An unregistered object, such as a method's `self`, is an *owner*. It is not known to be equal on
+replay: it may be newly made, or may have outlived the first attempt and hold the change already.
+"""
+
+import threading
+import weakref
+from collections import OrderedDict
+from contextlib import suppress
+from typing import Any, NamedTuple
+
+from blake3 import blake3
+
+from castore.errors import Damaged, Diverged, Error, Unstorable
+from castore.storage.content.packing import Encoded
+from castore.values import watching
+from castore.values.decoding import Builder, Unbuilt
+from castore.values.encoding import Walker, sorted_json
+from castore.values.equality import ATOMS, is_atom
+from castore.values.refusals import Refused, shown
+from castore.values.watching import owners, views
+from castore.values.watching.fingerprints import fingerprint as fingerprint
+from castore.values.watching.parts import Mismatch, Part
+
+_MARKS_MAX = 100_000
+
+_marks: OrderedDict[tuple[int, str], weakref.ref[Any]] = OrderedDict()
+_marks_mutex = threading.Lock()
+
+
+class Watch:
+    """Made just before a step runs, from its arguments by name."""
+
+    def __init__(self, arguments: dict[str, Any]) -> None:
+        self._parts: dict[int, Part] = {}
+        mutable = [(k, v) for k, v in arguments.items() if type(v) not in ATOMS]
+        # Owners last, so that what an argument shares with one has the surer place.
+        for name, value in sorted(mutable, key=lambda each: watching.is_owner(each[1])):
+            self._note(name, value)
+
+    def _note(self, name: str, argument: object) -> None:
+        parts = self._parts
+        pending: list[tuple[Any, Part | None, Any]] = [(argument, None, name)]
+        for value, parent, step in pending:  # which grows meanwhile
+            if id(value) not in parts and not is_atom(value):
+                part = parts[id(value)] = watching.part_of(value, parent, step)
+                for step, child in part.kind.children(part.before):
+                    if type(child) not in ATOMS:
+                        pending.append((child, part, step))
+
+    def changes(self) -> Encoded | None:
+        """What the step changed, if anything. Raises `Unstorable` if it can't be put back."""
+        edits = []
+        for part in reversed(self._parts.values()):  # inner parts first
+            with _Refusing(part):
+                if (edit := part.kind.edit(part, self._can_store)) is not None:
+                    edits.append((part, edit))
+        if not edits:
+            return None
+        edits.sort(key=lambda each: each[0].kind.turn)
+        walker = _ChangeWalker(self._parts, shared=[])
+        form = walker.describe(edits)
+        if shared := walker.met_twice():
+            walker = _ChangeWalker(self._parts, shared)
+            form = walker.describe(edits)
+        if changed := [part.root.value for part, _ in edits if part.owner]:
+            form["mark"] = blake3(sorted_json.encode(form)).hexdigest(12)
+            for owner in changed:
+                _mark(owner, form["mark"])
+        return walker.encoded({"$": "changes", "v": form}, copy=True)
+
+    def _can_store(self, value: object) -> bool:
+        try:
+            _ChangeWalker(self._parts, shared=[]).attempt(value)
+        except Refused:
+            return False
+        return True
+
+
+class _Refusing(NamedTuple):
+    """Turns a failure to describe a part's change into the error that names the argument."""
+
+    part: Part
+    inside: str = ""
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, _: object, error: BaseException | None, __: object) -> None:
+        if isinstance(error, Refused):
+            what, hint = f"it involves {error.what}", error.hint
+        elif isinstance(error, Exception):
+            what, hint = f"reading it raised {shown(error)}", "leave the argument as it was"
+        else:
+            return
+        raise Unstorable(
+            f"the step changed its argument {self.part.path()}{self.inside} "
+            f"in a way that a replay can't repeat: {what}",
+            hint=f"{hint}; or {owners.REMEDY if self.part.owner else 'change a copy instead'}",
+        ) from (error.__cause__ if isinstance(error, Refused) else error)
+
+
+class _ChangeWalker(Walker):
+    """Names parts by their places, and stores once each new object that is held twice."""
+
+    def __init__(self, parts: dict[int, Part], shared: list[Any]) -> None:
+        super().__init__()
+        self._parts, self._shared = parts, shared
+        self._numbers: dict[int, int] = {}  # of the shared objects that have been walked
+        self._places: dict[Part, int] = {}
+        self._met: dict[int, Any] = {}  # new objects, each after those that it holds
+        self._twice: set[int] = set()
+        self._memories = views.Memories(parts.values())
+
+    def describe(self, edits: list[tuple[Part, Any]]) -> dict[str, Any]:
+        form: dict[str, Any] = {"shared": [], "edits": []}
+        for value in self._shared:
+            form["shared"].append(self.walk(value))
+            self._numbers[id(value)] = len(self._numbers)
+        for part, edit in edits:
+            form["edits"].append([self._place(part), part.kind.name, self._edit(part, edit)])
+        self._parts, self._numbers = {}, {}  # a place's step is a plain value
+        form["places"] = []
+        for part in self._places:
+            with _Refusing(part):
+                form["places"].append(self._describe_place(part))
+        return form
+
+    def _edit(self, part: Part, edit: dict[str, Any]) -> dict[str, Any]:
+        with _Refusing(part):
+            form = {field: self.walk(value) for field, value in edit.items() if field != "set"}
+        for key, item in edit.get("set", ()):
+            step = [key] if part.kind.name == "dict" else key
+            with _Refusing(part, part.kind.show(step)):
+                form.setdefault("set", []).append([self.walk(key), self.walk(item)])
+        return form
+
+    def met_twice(self) -> list[Any]:
+        return [value for identity, value in self._met.items() if identity in self._twice]
+
+    def _place(self, part: Part) -> int:
+        for each in reversed([*part.lineage()]):
+            self._places.setdefault(each, len(self._places))
+        return self._places[part]
+
+    def _describe_place(self, part: Part) -> list[Any]:
+        if part.parent is None:
+            return [part.step]
+        if part.step is None:
+            raise Refused("a set's member that equals another but for identity", "use a list")
+        place = [self._places[part.parent], part.parent.kind.name, self.walk(part.step)]
+        return [*place, "optional"] if watching.may_be_absent(part) else place
+
+    def _compound(self, value: Any, kind: type) -> Any:
+        identity = id(value)
+        if not self._parts or is_atom(value) or (kind is tuple and not value):
+            return super()._compound(value, kind)
+        if part := self._parts.get(identity):
+            return {"$": "place", "v": self._place(part)}
+        if identity in self._numbers:
+            return {"$": "shared", "v": self._numbers[identity]}
+        if identity in self._met:  # so `changes` will walk again
+            self._twice.add(identity)
+            return None
+        if view := self._memories.describe(value):
+            form = {"$": "view", "of": self._place(view.of), "v": self.walk(view.layout)}
+        else:
+            form = super()._compound(value, kind)
+        self._met[identity] = value
+        return form
+
+    def _remember(self, value: object, form: Any, items: int) -> None:
+        """Nothing: `_compound` must see every object each time it is met."""
+
+
+class _Absent(Mismatch):
+    """A place inside something that is made on demand, which this process has not made yet."""
+
+
+class _ChangeBuilder(Builder):
+    def __init__(self, arguments: dict[str, Any], form: dict[str, Any]) -> None:
+        super().__init__()
+        self._form = form
+        self._shared: dict[int, Any] = {}
+        self._found: list[Any] = []
+        for place in form["places"]:
+            self._found.append(self._find(arguments, place))
+
+    def _find(self, arguments: dict[str, Any], place: list[Any]) -> Any:
+        if len(place) == 1:
+            return arguments.get(place[0], Mismatch("there is no such argument"))
+        parent, kind, step = self._found[place[0]], watching.KINDS[place[1]], self.build(place[2])
+        if isinstance(parent, Mismatch):
+            return parent
+        found = None
+        with suppress(LookupError, TypeError, AttributeError):
+            found = kind.child(parent, step)
+        if found is None:
+            return (_Absent if "optional" in place[3:] else Mismatch)(f"it has no {shown(step)}")
+        return found
+
+    def at(self, place: int) -> Any:
+        if isinstance(found := self._found[place], Mismatch):
+            raise found
+        return found
+
+    def argument_of(self, place: int) -> str:
+        while len(self._form["places"][place]) > 1:
+            place = self._form["places"][place][0]
+        return str(self._form["places"][place][0])
+
+    def _tagged(self, tag: str, form: dict[str, Any]) -> Any:
+        match tag:
+            case "place" if isinstance(self._found[form["v"]], _Absent):
+                raise Mismatch("it lacks an object that the step moved")
+            case "place":
+                return self.at(form["v"])
+            case "view":
+                return views.rebuild(self.at(form["of"]), self.build(form["v"]))
+            case "shared":
+                if form["v"] not in self._shared:
+                    self._shared[form["v"]] = self.build(self._form["shared"][form["v"]])
+                return self._shared[form["v"]]
+        return super()._tagged(tag, form)
+
+
+def put_back(arguments: dict[str, Any], described: Any) -> None:
+    """Make in `arguments` the changes that `Watch.changes` described, given decoded.
+
+    Raises `Diverged` if an argument is not as the step found it.
+    """
+    if not isinstance(described, Unbuilt) or described.tag != "changes":
+        raise Damaged("a step's record of changes is not one", hint="run `castore verify`")
+    form = described.form
+    builder, changed = _ChangeBuilder(arguments, form), []
+    for place, kind, edit in form["edits"]:
+        name = builder.argument_of(place)
+        changed.append(argument := arguments.get(name))
+        try:
+            _apply(builder, place, kind, edit, _has_mark(argument, form.get("mark")))
+        except Error:
+            raise
+        except Exception as error:
+            why = str(error) if isinstance(error, Mismatch) else shown(error)
+            raise Diverged(
+                f"the step changed its argument {name}, which is not now as it was then: {why}",
+                hint="build that argument the same way in every attempt, inside the handler",
+            ) from error
+    for argument in changed if "mark" in form else ():
+        _mark(argument, form["mark"])
+
+
+def _apply(builder: _ChangeBuilder, place: int, kind: str, edit: Any, outlived: bool) -> None:
+    try:
+        watching.KINDS[kind].apply(builder.at(place), builder.build(edit), outlived)
+    except _Absent:
+        pass
+    except Mismatch:
+        if not outlived:
+            raise
+
+
+def _mark(owner: object, mark: str) -> None:
+    """Remember that this very object has had these changes."""
+    with _marks_mutex, suppress(TypeError):  # not everything takes a weak reference
+        _marks[id(owner), mark] = weakref.ref(owner)
+        if len(_marks) > _MARKS_MAX:
+            _marks.popitem(last=False)
+
+
+def _has_mark(owner: object, mark: str | None) -> bool:
+    known = _marks.get((id(owner), mark or ""))
+    return known is not None and known() is owner
