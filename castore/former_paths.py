@@ -10,7 +10,7 @@ _MOVED = {
     "runs.freshness": "runs.replay.freshness",
     "runs.gates": "runs.replay.gates",
     "runs.parallel": "runs.replay.parallel",
-    "runs.scopes": "runs.replay.scopes",
+    "runs.scopes": "runs.replay.position",
     "runs.steps": "runs.replay.steps",
     "threads.importing": "graphs.importing",
     "threads.questions": "views.questions",

@@ -74,6 +74,7 @@ def resolve(value: str | None, **options: Any) -> None:
 
 @click.command()
 @_many
+@click.option("--unwind", is_flag=True, help="Raise Cancelled in the run, so that it cleans up.")
 @_why_option
 def cancel(**options: Any) -> None:
     """End threads without a result."""

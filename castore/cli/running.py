@@ -1,6 +1,7 @@
 """`init`, `run` and `stage`."""
 
 import inspect
+import signal
 from pathlib import Path
 from typing import Any
 
@@ -97,6 +98,8 @@ def run(target: str, args: tuple[str, ...], thread: str, as_json: bool) -> None:
     """
     handler, values, named = load_call(target, args)
     store = common.open_store(create=True)
+    if signal.getsignal(signal.SIGTERM) is signal.SIG_DFL:  # so that it pauses, as Ctrl-C does
+        signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
         with common.users_code():
             result = store._run(handler, tuple(values), named, thread)

@@ -85,10 +85,12 @@ def _rehearse(root: Root, app: App, only: Sequence[str] | None) -> Iterator[Find
             yield Finding(name, "diverged", "replay", f"the app has no handler for {state.path!r}")
             continue
         try:
-            if not attempts.rehearse(root, name, handler):
-                yield Finding(
-                    name, "note", "replay", "it reaches a new step; what follows that is unchecked"
-                )
+            run = attempts.rehearse(root, name, handler)
+            for patch in sorted(run.old_branches):
+                yield Finding(name, "note", "patch", f"it still needs the old branch of {patch!r}")
+            if run.unused():
+                what = "it reaches a new step; what follows that is unchecked"
+                yield Finding(name, "note", "replay", what)
         except Diverged as error:
             yield Finding(
                 name, "diverged", "replay", error.message.removeprefix(f"thread {name!r} ")

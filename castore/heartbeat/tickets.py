@@ -7,6 +7,7 @@ from typing import Any, NamedTuple, TypeVar
 from castore.errors import Conflict
 from castore.heartbeat.app import App
 from castore.runs.lifecycle import attempts, staging, starting
+from castore.runs.replay import interruptions
 from castore.runs.replay.run import Run, pausing
 from castore.storage import access
 from castore.storage.log.manifest import Log
@@ -53,9 +54,9 @@ def attempt(root: Root, app: App, ticket: Ticket) -> str:
             return SKIPPED
         try:
             attempts.execute(run, handler, failure)
-        except KeyboardInterrupt:
-            raise
         except BaseException as error:  # it is on the entry now, unless it could not be written
+            if error is run.interruption or interruptions.is_interruption(error):
+                raise
             if run.state.status == "running" and not isinstance(run.fatal or error, Conflict):
                 raise run.fatal or error from None
         return run.state.status

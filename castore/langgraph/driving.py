@@ -18,7 +18,7 @@ from castore.langgraph.pauses import Graph
 from castore.langgraph.saver import CastoreSaver
 from castore.runs.handlers import Arguments, Handler
 from castore.runs.policy import Retry
-from castore.runs.replay import gates, scopes
+from castore.runs.replay import gates, position
 from castore.runs.replay.scopes import Scope
 from castore.schema import records as r
 from castore.storage import access
@@ -181,7 +181,7 @@ class _Turn:
 
     def inside(self) -> Any:
         """The graph keeps its own record, so a castore step in a node is a plain call."""
-        return scopes.at(self._scope, f"turn {self._run.job.seq}", _current_task)
+        return position.at(self._scope, f"turn {self._run.job.seq}", _current_task)
 
     def ended_at(self) -> dict[str, str | None]:
         self._run.used.update(self._run.recorded)

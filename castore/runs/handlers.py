@@ -1,19 +1,22 @@
 """Handlers: the functions that do a thread's work, each under a path."""
 
 import functools
+import inspect
 import sys
 from collections.abc import Callable
+from types import MethodType
 from typing import Any, Generic, NamedTuple, ParamSpec, TypeVar, overload
 
 from castore.errors import UsageError
 from castore.runs import policy
 from castore.runs.policy import Retry
 from castore.runs.replay import steps
+from castore.runs.replay.arguments import without_defaults
 from castore.runs.replay.scopes import Scope
 from castore.storage.content.packing import Encoded
 from castore.storage.root import Root
 from castore.text import is_utf8
-from castore.values import encoding, registry
+from castore.values import encoding, equality, registry
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -68,6 +71,18 @@ class Handler(Generic[P, T]):
     def __call__(self, *args: P.args, **kwargs: P.kwargs) -> T:
         return self._function(*args, **kwargs)
 
+    def __get__(self, instance: object, owner: type | None = None) -> "Handler[..., T]":
+        """As a method, it is bound like any other."""
+        return self if instance is None else self._bound_to(instance)
+
+    def _bound_to(self, instance: object) -> "Handler[..., T]":
+        if not inspect.isfunction(self._function) or not steps.receiver_of(self._function):
+            return self
+        ready = self.ready
+        if inspect.isfunction(ready) and steps.receiver_of(ready):
+            ready = MethodType(ready, instance)
+        return Handler(self.path, MethodType(self._function, instance), self.retry, ready)
+
     def __repr__(self) -> str:
         return f"<handler {self.path!r}>"
 
@@ -81,6 +96,11 @@ class Handler(Generic[P, T]):
     # What follows is for the runs layer, and for the LangGraph face to override.
 
     def _bind(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Arguments:
+        if steps.is_generator(self._function):
+            raise UsageError(
+                f"{self.path!r} is a generator, so calling it would run none of its steps",
+                hint="collect its items and return them, as in `return list(...)`",
+            )
         try:
             bound = self._signature.bind(*args, **kwargs)
         except TypeError as error:
@@ -94,7 +114,9 @@ class Handler(Generic[P, T]):
 
     def _same(self, given: Arguments, recorded: Arguments) -> bool:
         recorded = self._bind(recorded.args, recorded.kwargs)
-        return encoding.canonical(given.values, "") == encoding.canonical(recorded.values, "")
+        defaults = steps.defaults_of(self._signature)
+        ours, theirs = (without_defaults(each.values, defaults) for each in (given, recorded))
+        return equality.normal_form(ours, "") == equality.normal_form(theirs, "")
 
     def _invoke(self, scope: Scope, arguments: Arguments) -> Any:
         function: Callable[..., Any] = self._function
@@ -143,6 +165,8 @@ def handler(
 def as_handler(function: object) -> Handler[..., Any]:
     if isinstance(function, Handler):
         return function
+    if isinstance(function, MethodType) and isinstance(function.__func__, Handler):
+        return function.__func__._bound_to(function.__self__)  # a class method
     if not callable(function):
         raise UsageError(
             f"{function!r:.60} is not a handler", hint="pass a function, or a @castore.handler"

@@ -3,14 +3,14 @@
 from dataclasses import dataclass
 
 from castore import units
-from castore.errors import Diverged, Fatal, Unstorable, UsageError
+from castore.errors import Abort, Diverged, Fatal, Unstorable, UsageError
 from castore.schema.records import Policy
 from castore.storage import config
 from castore.values.registry import class_name
 
 Errors = type[Exception] | tuple[type[Exception], ...]
 
-_HOPELESS = (Fatal, Diverged, Unstorable)
+_HOPELESS = (Abort, Fatal, Diverged, Unstorable)
 
 
 @dataclass(frozen=True)

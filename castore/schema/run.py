@@ -58,6 +58,7 @@ class Step(Call, tag="step"):
     by: str = ""
     why: str = ""
     awaited: bool = False
+    dropped: bool = False
     cancelled: bool = False
     shares: list[str] = []
     unrepeatable: str = ""

@@ -9,7 +9,8 @@ import functools
 import os
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any, ParamSpec, TypeVar
+from contextvars import Context
+from typing import ParamSpec, TypeVar
 
 from castore.system import descriptors
 from castore.system.shelter import PATIENCE_S, Job
@@ -36,13 +37,6 @@ async def to_the_end(work: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs)
     return await _outcome(Job(functools.partial(work, *args, **kwargs)), None)
 
 
-async def in_default_pool(work: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> T:
-    """For the application's own sync code. `to_thread` never ends if that raises StopIteration."""
-    job = Job(functools.partial(work, *args, **kwargs))
-    await asyncio.get_running_loop().run_in_executor(None, job.run)
-    return job.outcome()
-
-
 async def _outcome(job: Job[T], patience_s: float | None) -> T:
     loop = asyncio.get_running_loop()
     ended: asyncio.Future[None] = loop.create_future()
@@ -51,6 +45,10 @@ async def _outcome(job: Job[T], patience_s: float | None) -> T:
         job.run()
         if not loop.is_closed():
             loop.call_soon_threadsafe(lambda: _wake(ended))
+
+    def give_up() -> None:
+        job.abandoned = True
+        _wake(ended)
 
     try:
         _pool().submit(run)
@@ -64,7 +62,7 @@ async def _outcome(job: Job[T], patience_s: float | None) -> T:
         except asyncio.CancelledError as error:
             cancel, ended = error, loop.create_future()
             if patience_s is not None and not timer:
-                timer = loop.call_later(patience_s, lambda: _abandon(job, ended))  # noqa: B023
+                timer = loop.call_later(patience_s, give_up, context=Context())
     if timer:
         timer.cancel()
     if cancel:
@@ -75,8 +73,3 @@ async def _outcome(job: Job[T], patience_s: float | None) -> T:
 def _wake(ended: "asyncio.Future[None]") -> None:
     if not ended.done():
         ended.set_result(None)
-
-
-def _abandon(job: Job[Any], ended: "asyncio.Future[None]") -> None:
-    job.abandoned = True
-    _wake(ended)

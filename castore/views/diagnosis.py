@@ -75,6 +75,8 @@ def _diagnose(root: Root, log: Log, status: Status) -> dict[str, Any]:
         return {"cause": cause, "fix": "castore beat --app '<module>'"}
     if status == "waiting":
         return _diagnose_wait(root, log)
+    if status == "aborted":
+        return {"cause": log.get(state.outcome, r.Aborted).why}
     if status not in ("failed", "stalled", "held"):
         return {}
     record = log.record_at(state.cause) if state.cause else None
@@ -82,9 +84,11 @@ def _diagnose(root: Root, log: Log, status: Status) -> dict[str, Any]:
         error = record.error
         cause = f"{error.type}: {error.message}" if error.message else error.type
         where = {"step": record.step, "worker": record.worker, "traceback": error.traceback}
-        retry = (
-            command("retry", name, f"--step {quoted(record.step)}") if record.recorded else retry
-        )
+        if record.recorded and _was_dealt_with(log, record.step):
+            why = "later steps have dealt with that failure; to try again, use a new thread"
+            retry = f"""{command("cancel", name, "--why '<reason>'")}  # {why}"""
+        elif record.recorded:
+            retry = command("retry", name, f"--step {quoted(record.step)}")
         return {"cause": cause, "fix": retry, **where}
     if isinstance(record, r.Hold) and state.unsettled:
         slot = next(iter(state.unsettled))
@@ -100,6 +104,12 @@ def _diagnose(root: Root, log: Log, status: Status) -> dict[str, Any]:
         why = "staged on hold" if isinstance(record, r.Stage) else record.why
         return {"cause": why, "fix": retry}
     return {"cause": _graph_error(root, log), "fix": retry}
+
+
+def _was_dealt_with(log: Log, slot: str) -> bool:
+    """Whether any call followed a recorded failure. It may have undone what came before."""
+    calls = (each for each in log.backwards() if isinstance(each, r.Step | r.Ask | r.Intent))
+    return next((each.slot != slot for each in calls), False)
 
 
 def _graph_error(root: Root, log: Log) -> str:

@@ -110,8 +110,8 @@ def _blocker(
         cause = f"behind {head.name!r} in lane {entry.lane!r}, which is {statuses[head.impulse]}"
         return cause, command("show", head.name)
     name, state = unmet(root, entry) or ("", "")
-    if state in ("missing", "cancelled", "open", "stalled", "held"):
-        gone = state in ("missing", "cancelled")
+    if state in ("missing", "cancelled", "aborted", "open", "stalled", "held"):
+        gone = state in ("missing", "cancelled", "aborted")
         fix = command("cancel", entry.name) if gone else command("show", name)
         return f"waits for {name!r}, which is {state}", fix
     return None

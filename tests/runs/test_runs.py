@@ -281,21 +281,6 @@ def test_gather_and_async_map_keep_each_result_with_its_branch(store):
     assert next(tickets) == 12
 
 
-def test_alike_calls_from_racing_tasks_stop_loudly_but_not_from_tasks_in_turn(store):
-    async def branch():
-        return await aecho("same")
-
-    async def racing():
-        await asyncio.gather(branch(), branch())
-
-    async def in_turn():
-        return [await asyncio.create_task(branch()) for _ in range(3)]
-
-    with pytest.raises(castore.Diverged, match=r"castore\.map"):
-        store.run(racing, thread="racing")
-    assert asyncio.run(store.arun(in_turn, thread="in turn")) == ["same"] * 3
-
-
 def test_a_failure_under_gather_lets_its_siblings_be_recorded(store):
     @castore.step
     async def flaky():

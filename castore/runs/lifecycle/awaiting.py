@@ -1,42 +1,174 @@
-"""`store.arun`."""
+"""Attempts in an event loop: async handlers, and `store.arun`."""
 
+import asyncio
+import inspect
+import threading
 from collections.abc import Callable
 from typing import Any
 
 from castore.runs.handlers import Handler
 from castore.runs.lifecycle import outcomes, starting
-from castore.runs.lifecycle.attempts import aexecute, run_now
+from castore.runs.lifecycle.attempts import Attempt, loop_is_running
 from castore.runs.lifecycle.staging import Request
 from castore.runs.lifecycle.starting import Finished
-from castore.runs.replay import scopes
-from castore.system.offloading import in_default_pool, offload
+from castore.runs.replay import interruptions, position
+from castore.runs.replay.turnstile import Turnstile
+from castore.system.admission import Admission
+from castore.system.offloading import offload, to_the_end
+from castore.system.shelter import Job
 from castore.threads.claims import Lease
 
 
+def in_new_loop(attempt: Attempt) -> Any:
+    run = attempt.run
+    if position.running_loop():  # it seemed sync until it was called
+        _discard(attempt)
+        assert run.lease is not None
+        outcomes.hand_back(run.root, run.name, run.lease)
+        raise loop_is_running(attempt.handler)
+    try:
+        asyncio.run(_drive(attempt))
+    except BaseException as error:  # it stopped the loop itself, as `sys.exit` in a task does
+        if interruptions.is_interruption(error):
+            run.interruption = error
+        elif isinstance(error, SystemExit):
+            run.exit = error
+        attempt.error = error
+    return attempt.conclude()
+
+
+def _discard(attempt: Attempt) -> None:
+    position.active.discard(attempt.run)
+    if inspect.iscoroutine(attempt.result):
+        attempt.result.close()
+
+
+async def _drive(attempt: Attempt) -> None:
+    """Run the handler in a task of its own, so that a cancel from outside differs from its own."""
+    run, host, loop = attempt.run, asyncio.current_task(), asyncio.get_running_loop()
+    assert host is not None
+    earlier = host.cancelling()
+    run.is_cancelled_from_outside = lambda: host.cancelling() > earlier
+    position.active.add(run)
+    begun: Any = attempt.result if inspect.isawaitable(attempt.result) else None
+    arguments = None
+    try:
+        arguments = None if begun else await offload(attempt.arguments)
+    except BaseException as error:
+        attempt.error = error
+        return
+
+    async def handle() -> None:
+        attempt.scope.owner = asyncio.current_task()
+        try:
+            attempt.result = await (
+                attempt.handler._invoke(attempt.scope, arguments) if arguments else begun
+            )
+        except BaseException as error:
+            attempt.error = error
+            run.has_failed = not (attempt.scope.parked or run.waiting or run.paused)
+            run.is_interrupted(error)
+        run.has_ended = True
+
+    task = loop.create_task(handle(), context=attempt.context)
+    turnstile = run.turnstiles[loop] = Turnstile(run, run.script())
+    try:
+        await _until_at_rest(attempt, task)
+        await attempt.holder.aclose()
+    except BaseException as error:
+        attempt.error = error
+    finally:
+        turnstile.close()
+
+
+async def _until_at_rest(attempt: Attempt, task: "asyncio.Task[None]") -> None:
+    """Steps that a failure or a gate left running in other tasks get to finish."""
+    run, is_told = attempt.run, False
+    while not task.done() or run.in_flight:
+        try:
+            if task.done() and not is_told and run.is_interrupted():
+                raise asyncio.CancelledError
+            await (asyncio.sleep(0.002) if task.done() else asyncio.wait([task]))
+        except asyncio.CancelledError as error:
+            run.interruption, is_told = run.interruption or error, True
+            for each in (task, *(call.task for call in list(run.in_flight.values()))):
+                if each and each.get_loop() is task.get_loop():
+                    each.cancel()
+
+
 async def arun(handler: Handler[..., Any], ask: Callable[[], Request]) -> Any:
-    if not handler._is_async:
-        return await in_default_pool(lambda: run_now(ask()))
-    return await arun_now(await offload(ask))
-
-
-async def arun_now(request: Request) -> Any:
-    """As `run_now`, for an async handler."""
-    import asyncio
-
-    from castore.system.admission import Admission
-    from castore.system.offloading import offload, to_the_end
-
-    root, name, lease = request.root, request.thread, Lease(request.root, request.thread)
-    async with Admission(exempt=scopes.position.get() is not None):  # its parent holds a place
+    async with Admission(exempt=position.current.get() is not None):  # its parent holds a place
+        request = await offload(ask)
+        root, name = request.root, request.thread
+        lease: Lease | None = Lease(root, name)
+        assert lease is not None
         try:
             started = await offload(starting.start_now, request, lease)
             if isinstance(started, Finished):
                 result = started.result
             else:
-                result = await aexecute(started, request.handler)
+                attempt = Attempt(started, handler)
+                thread = None if handler._is_async else _InThread(attempt, lease)
+                if thread:
+                    lease = None  # the thread has it, until it gives it back
+                    lease = await thread.call()
+                if lease:
+                    await _drive(attempt)
+                result = await to_the_end(attempt.conclude) if lease else thread and thread.result
         except (asyncio.CancelledError, KeyboardInterrupt):
-            await to_the_end(outcomes.hand_back, root, name, lease)
+            if lease:
+                await to_the_end(outcomes.hand_back, root, name, lease)
             raise
         finally:
-            lease.release()
-    return await offload(request.handler._result, root, name, result)
+            if lease:
+                lease.release()
+        return await offload(handler._result, root, name, result)
+
+
+class _InThread:
+    """A sync handler, in the default pool. A cancel can't wait for it: it pauses by itself."""
+
+    def __init__(self, attempt: Attempt, lease: Lease) -> None:
+        self._attempt, self._lease = attempt, lease
+        self._mutex = threading.Lock()
+        self._is_wanted = True
+        self._is_threads = False  # whether the thread is to end the attempt
+        self.result: Any = None
+
+    async def call(self) -> Lease | None:
+        """Returns the lease if the handler has given an awaitable, and None if it is over."""
+        job = Job(self._work)  # `to_thread` would never end if the handler raised StopIteration
+        try:
+            await asyncio.get_running_loop().run_in_executor(None, job.run)
+        except asyncio.CancelledError as error:
+            with self._mutex:
+                self._attempt.run.interruption, self._is_wanted = error, False
+                is_ours = not self._is_threads
+            if is_ours:
+                await to_the_end(self._pause)
+            raise
+        return job.outcome()
+
+    def _work(self) -> Lease | None:
+        attempt = self._attempt
+        with self._mutex:
+            if not self._is_wanted:
+                return None
+            self._is_threads = True
+        attempt.scope.owner = position.caller()
+        is_over = attempt.call()
+        with self._mutex:
+            if not is_over and self._is_wanted:
+                self._is_threads = False
+                return self._lease
+        try:
+            self.result = attempt.conclude() if is_over else self._pause()
+        finally:
+            self._lease.release()
+        return None
+
+    def _pause(self) -> None:
+        run = self._attempt.run
+        _discard(self._attempt)
+        outcomes.hand_back(run.root, run.name, self._lease)
+        self._lease.release()

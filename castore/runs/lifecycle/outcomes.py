@@ -1,12 +1,13 @@
 """The record that ends an attempt: done, parked, failed, stalled or held."""
 
 from contextlib import suppress
+from functools import partial
 from typing import Any
 
 from castore import units
-from castore.errors import Cancelled, Conflict, Error, Held, Waiting
+from castore.errors import Abort, Cancelled, Conflict, Error, Held, Waiting
 from castore.runs import policy
-from castore.runs.replay import failures
+from castore.runs.replay import catching, failures, interruptions
 from castore.runs.replay.run import Run
 from castore.runs.replay.scopes import Scope
 from castore.schema import records as r
@@ -28,45 +29,77 @@ from castore.views.questions import open_questions
 def conclude(scope: Scope, result: Any, error: BaseException | None) -> Any:
     """Record how the handler ended. Returns its result, or raises what its caller should see."""
     run = scope.run
-    run.closed = True
-    interrupted, parked = (
-        isinstance(error, KeyboardInterrupt) or type(error).__name__ == "CancelledError",
-        False,
-    )
+    run.closed = run.has_ended = True
     try:
-        if not run.fatal and (scope.parked or run.waiting or run.paused or interrupted):
-            if not interrupted:
-                scope.record_caught()
-            _park(run, run.paused or interrupted)
-            if not interrupted:
-                error = access.existing(run.root, run.name, lambda log: waiting(run.root, log))
-            parked = True
-        elif not run.fatal and error is None:
-            scope.record_caught()
-            run.check_all_used()
-            plain = encoding.encode(result, f"the result of {run.job.path!r}")
-            result = decoding.decode(plain)
-            run.commit(
-                r.Done(), {"result": plain}, lambda done, now: status.mark(done, now, "finish")
-            )
-            return result
+        if run.fatal is None:
+            if run.exit and not interruptions.is_interruption(run.interruption or run.exit):
+                error = run.exit if error else None
+            elif run.is_interrupted(error) and run.interruption:
+                raise _Ended(_pause(run, run.interruption))
+            _end_unless_failed(scope, error)
+            if error is None:
+                return _finish(run, result)
+    except _Ended as ended:
+        error = ended.error
     except Error as problem:
-        run.doom(problem)
-    error = run.fatal or error
-    assert error is not None
-    if not parked:
-        _fail(run, error)
-    raise error
+        error = _fail(scope, run.doom(problem))
+    else:
+        error = _fail(scope, run.fatal or error or AssertionError())
+    return failures.raise_again(error)
 
 
-def _park(run: Run, paused: bool) -> None:
-    def adjust(record: r.Park, state: State) -> r.Park:
-        if paused or any(ask.slot not in state.asked for ask in run.waiting):
-            return status.mark(record, state, "pause")
-        deadlines = [ask.deadline for ask in run.waiting if ask.deadline is not None]
-        return status.mark(record, state, "wait", min(deadlines, default=None))
+class _Ended(Exception):
+    """The outcome is recorded, and `error` is for the caller."""
 
-    run.commit(r.Park(), None, adjust)
+    def __init__(self, error: BaseException) -> None:
+        self.error = error
+
+
+def _finish(run: Run, result: Any) -> Any:
+    run.check_all_used()
+    encoded = encoding.encode(result, f"the result of {run.job.path!r}")
+    result = decoding.decode(encoded)
+    run.commit(r.Done(), {"result": encoded}, lambda done, now: status.mark(done, now, "finish"))
+    return result
+
+
+def _pause(run: Run, interruption: BaseException) -> BaseException:
+    with suppress(Error):  # the next beat finds it dead; the caller must still stop
+        run.commit(r.Park(), None, lambda park, now: status.mark(park, now, "pause"))
+        run.with_log(lambda log: hold_unsettled(run.root, log, "it was interrupted"))
+    return interruption
+
+
+def _end_unless_failed(scope: Scope, error: BaseException | None) -> None:
+    """Raises _Ended for a run that is parked, cancelled or aborted."""
+    run = scope.run
+    errors = list(interruptions.leaves(error)) if error else []
+    if scope.parked or run.waiting or run.paused:
+        scope.failures.record()
+        run.commit(r.Park(), None, partial(_parked, run))
+        raise _Ended(run.with_log(lambda log: waiting(run.root, log)))
+    if error is None:
+        scope.failures.record()
+    abort = next((each for each in errors if isinstance(each, Abort)), None)
+    undone = run.unwound and all(isinstance(each, Cancelled) for each in errors)
+    if undone or (run.state.unwind and not run.unwound and error and _replays(scope, error)):
+        asked = run.unwind or r.Unwind(by=host.worker())
+        cancel = r.Cancel(by=asked.by, why=asked.why)
+        run.commit(cancel, None, lambda record, now: status.mark(record, now, "cancel"))
+        raise _Ended(run.with_log(cancelled))
+    if abort and not run.state.unsettled:
+        record = r.Aborted(by=host.worker(), why=failures.describe(abort).message)
+        values = {"error": failures.capture(abort)}
+        run.commit(record, values, lambda record, now: status.mark(record, now, "abort"))
+        raise _Ended(abort)
+
+
+def _parked(run: Run, record: r.Park, state: State) -> r.Park:
+    answered = any(ask.slot not in state.asked for ask in run.waiting)
+    if run.paused or answered or (state.unwind and not run.unwound):
+        return status.mark(record, state, "pause")
+    deadlines = [ask.deadline for ask in run.waiting if ask.deadline is not None]
+    return status.mark(record, state, "wait", min(deadlines, default=None))
 
 
 def hand_back(root: Root, name: str, lease: Lease) -> None:
@@ -81,36 +114,37 @@ def hand_back(root: Root, name: str, lease: Lease) -> None:
             access.existing(root, name, lambda log: commit(root, log, decide))
 
 
-def _fail(run: Run, error: BaseException) -> None:
-    slot, recorded = _blame(run, error)
-    described = failures.describe(error)
+def _replays(scope: Scope, error: BaseException) -> bool:
+    """Whether the error is a recorded outcome, which another attempt would only raise again."""
+    slot, is_its_own = catching.source_of(scope.run, error)
+    return is_its_own and slot in scope.run.recorded and slot not in scope.failures.uncaught()
+
+
+def _fail(scope: Scope, error: BaseException) -> BaseException:
+    run, described = scope.run, failures.describe(error)
+    slot, recorded = catching.source_of(run, error)[0], _replays(scope, error)
+    forget = [] if run.fatal else scope.failures.uncaught()
 
     def adjust(record: r.Fail, state: State) -> r.Fail:
-        # A recorded failure would only be replayed, so there is no use in trying again.
         delay_s = policy.delay_after(run.job.retry, state.failures + 1, error)
+        if state.unwind and not run.unwound and slot and not run.fatal:
+            return status.mark(record, state, "fail", clock.now())  # it has yet to clean up
         if delay_s is None or recorded:
             return status.mark(record, state, "give up")
         return status.mark(record, state, "fail", clock.now() + delay_s)
 
     try:
-        run.commit(r.Fail(described, run.attempt, host.worker(), slot, recorded), None, adjust)
+        for step in (run.recorded[each] for each in forget if each in run.once):
+            run.commit(r.Intent(True, slot=step.slot, name=step.name, digest=step.digest))
+        run.commit(
+            r.Fail(described, run.attempt, host.worker(), slot, recorded, forget), None, adjust
+        )
         how = f"{described.type}: {described.message}"
         run.with_log(lambda log: hold_unsettled(run.root, log, how))
     except Error as problem:
         if not isinstance(problem, Conflict) and not isinstance(error, Error):
-            error.add_note(f"castore could not record this failure: {problem}")
-
-
-def _blame(run: Run, error: BaseException | None) -> tuple[str, bool]:
-    """The step that an error came from, and whether it is that step's recorded outcome."""
-    for depth in range(20):
-        if found := run.blame.get(id(error)):
-            return found[1], found[2] and not depth
-        if isinstance(error, BaseExceptionGroup):
-            error = error.exceptions[0]
-        elif error:
-            error = error.__cause__ or error.__context__
-    return "", False
+            failures.add_note(error, f"castore could not record this failure: {problem}")
+    return error
 
 
 def record_death(root: Root, log: Log) -> None:
@@ -166,13 +200,19 @@ def waiting(root: Root, log: Log) -> Waiting:
     return Waiting(f"thread {log.name!r} {what}", hint="run it again, or leave it to a beat")
 
 
+def cancelled(log: Log) -> Cancelled:
+    record = log.get(log.state.outcome, r.Cancel)
+    return Cancelled(
+        f"thread {log.name!r} was cancelled by {record.by}: {record.why or 'no reason given'}",
+        hint="use another thread name, or go on from one of its steps with `castore fork`",
+    )
+
+
 def recorded_result(root: Root, log: Log) -> Any:
     """What a finished run gave, or an operator gave for it."""
-    record = log.record_at(log.state.outcome)
+    record, reader = log.record_at(log.state.outcome), Reader(log, root.values)
     if isinstance(record, r.Cancel):
-        raise Cancelled(
-            f"thread {log.name!r} was cancelled by {record.by}: {record.why or 'no reason given'}",
-            hint="use another thread name, or go on from one of its steps with `castore fork`",
-        )
-    reader = Reader(log, root.values)
+        raise cancelled(log)
+    if isinstance(record, r.Aborted):
+        raise failures.rebuild(decoding.load(reader, reader.locate(record, "error")), (Abort,), "")
     return decoding.load(reader, reader.locate(record, "result")) if record.values else None

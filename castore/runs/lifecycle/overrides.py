@@ -17,7 +17,7 @@ from castore.storage.root import Root
 from castore.system import clock, host
 from castore.text import choices_hint, quoted, storable
 from castore.threads import claims
-from castore.values import decoding, encoding
+from castore.values import decoding, encoding, equality
 from castore.views import diagnosis
 
 R = TypeVar("R", bound=Record)
@@ -111,11 +111,16 @@ def _require_same_answer(root: Root, log: Log, gate: str | None, value: Any) -> 
             )
         named = f" {gate!r}" if gate else ""
         raise NotFound(f"thread {log.name!r} has no open question{named}", hint=hint)
+    if given.cancelled:
+        raise Conflict(
+            f"thread {log.name!r} was cancelled at {given.slot!r}, so the answer was refused",
+            hint="`castore fork` can go on from before the cancel",
+        )
     if given.timed_out:
         raise _too_late(log, given.slot)
     reader = Reader(log, root.values)
     recorded = decoding.load(reader, reader.locate(given, "result"))
-    if encoding.canonical(recorded, "") != encoding.canonical(value, ""):
+    if equality.normal_form(recorded, "") != equality.normal_form(value, ""):
         raise Conflict(
             f"{given.by} has already answered {given.slot!r} of thread {log.name!r} "
             f"with {recorded!r:.100}",
@@ -190,7 +195,8 @@ def resolve(
 
     def decide(log: Log) -> r.Step:
         _require_idle_run(log, "resolve a step of")
-        record = r.Step(slot=call.slot, name=call.name, digest=call.digest)
+        record = r.Step(slot=call.slot, name=call.name, digest=call.digest, alike=call.alike)
+        record.code, record.awaited = call.code, isinstance(call, r.Step) and call.awaited
         return status.mark(_signed(record, by, why), log.state, "retry")
 
     result = encoding.encode(None if value is UNSET else value, "the value")

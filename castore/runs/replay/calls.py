@@ -1,22 +1,25 @@
-"""One call of a step: its slot, its record and its failures. `execution` drives it."""
+"""One call of a step: its slot, its work and its record. `execution` drives it."""
 
+import inspect
+import threading
 import time
+from collections.abc import Mapping
+from functools import partial
 from typing import Any, NamedTuple
 
-from blake3 import blake3
-
-from castore.errors import Unstorable
+from castore.errors import Abort, Cancelled, Diverged, Unstorable
 from castore.runs import policy
 from castore.runs.policy import Retry
-from castore.runs.replay import failures, scopes
-from castore.runs.replay.run import Parked
-from castore.runs.replay.scopes import Caught, Scope
+from castore.runs.replay import catching, failures, position, scopes
+from castore.runs.replay.arguments import Digests
+from castore.runs.replay.changes import Changes, digest_of
+from castore.runs.replay.run import Parked, Run
+from castore.runs.replay.scopes import Scope
 from castore.schema import records as r
 from castore.storage.content.packing import Encoded
-from castore.text import shorten
 from castore.values import decoding, encoding
 
-_SHOWN_ARGS_CHARS = 100
+GENERATOR_HINT = "collect its items and return them, as in `list(...)`, or make each item a step"
 
 
 class Spec(NamedTuple):
@@ -25,114 +28,206 @@ class Spec(NamedTuple):
     retry: Retry | None = None
     once: bool = False
     raises: tuple[type[Exception], ...] = ()
+    code: str = ""
+    defaults: Mapping[str, Any] = {}
+    seems_async: bool = False  # a decorator may hide either kind
 
 
-def fingerprint(scope: Scope, value: object, where: str) -> tuple[str, str]:
-    """A value's digest, and its start for people to read."""
+def digests_of(run: Run, value: object, where: str, spec: Spec | None = None) -> Digests:
     try:
-        text = encoding.canonical(value, where)
+        return run.known.digests(value, where, spec.defaults if spec else None)
     except Unstorable as error:
-        raise scope.run.doom(error) from None
-    shown = text[: 4 * _SHOWN_ARGS_CHARS].decode(errors="ignore")
-    return blake3(text).hexdigest(12), shorten(shown, _SHOWN_ARGS_CHARS)
+        raise run.doom(error) from None
+
+
+def cancellation(run: Run) -> Cancelled:
+    about = run.unwind
+    by = f" by {about.by}: {about.why or 'no reason given'}" if about else ""
+    return Cancelled(f"thread {run.name!r} was cancelled{by}")
 
 
 class Call:
-    """One call of a step. The sync and async drivers share all of this logic."""
+    """The sync and async drivers share all of this logic.
 
-    def __init__(self, scope: Scope, spec: Spec, arguments: object, key: object = None) -> None:
+    `arguments` tell it from other calls. `watched` are those that the step could change.
+    """
+
+    def __init__(
+        self, scope: Scope, spec: Spec, arguments: Any, watched: dict[str, Any], key: object = None
+    ) -> None:
         self.scope, self.run, self.spec = scope, scope.run, spec
-        self.digest, self.shown = fingerprint(scope, arguments, f"{spec.name}'s arguments")
-        label = None
+        self.caller = scope.enter()
+        self.changes = Changes(self.run, watched)
+        self.recorded: r.Step | None = None
+        self.digests: Digests | None = None
+        self.record = r.Step(slot="", name=spec.name, code=spec.code, tries=0)
+        self.result: Any = None
+        self.error: BaseException | None = None
+        self._unrecorded: dict[str, Encoded] | None = None
+        self._arguments = arguments
+        self.given = watched.values()
+        self.has_begun = False  # whether an error from here on is the step's own
+        self._is_late = self.run.has_ended
+        self._is_cancellable = scope.is_cancellable(self.caller)
+        self.task: Any = None  # that does an async call's work
+        self.slot = ""
         if spec.key is not None:
             label = key if type(key) is str else encoding.canonical(key, "the key").decode()
-        self.slot, self.moment = scope.enter(spec.name, lambda: self.digest, label)
-        self.recorded: r.Step | None = scope.match(self.slot, r.Step, self.digest, self.shown)
-        self.tries = 0
-        self.work_s = 0.0
+            self._take_slot(f"{scopes.escaped(spec.name)}[{scopes.escaped(label)}]")
+        elif self.caller is scope.owner:
+            self._take_slot(scopes.escaped(spec.name))
 
-    def replay(self) -> Any:
-        assert self.recorded is not None
-        key = "error" if self.recorded.error else "result"
-        value = self.run.load(lambda: self.run.recorded[self.slot], key)
-        if not self.recorded.error:
-            return value
+    def _take_slot(self, stem: str) -> None:
+        self.slot = self.record.slot = self.scope.slot(stem, self.spec.name, self.spec.code)
+
+    def identify(self) -> None:
+        """Hash the arguments, and find the call's record if it has one."""
+        spec, record = self.spec, self.record
+        digests = digests_of(self.run, self._arguments, f"{spec.name}'s arguments", spec)
+        if not self.slot:
+            self._take_slot(self.scope.stem(spec.name, digests))
+        record.digest, record.args = digests.spelled, digests.shown
+        record.alike = "" if digests.alike == digests.spelled else digests.alike
+        self.recorded = self.scope.match(self.slot, r.Step, digests)
+        self.digests = digests
+
+    # A replay.
+
+    def replay(self) -> None:
+        """Take the outcome from the record, and put back what the step changed."""
+        run, slot, record = self.run, self.slot, self.recorded
+        assert record is not None
+        self.changes.put_back(record)
+        self.record.cancelled = record.cancelled
+        value = run.load(lambda: run.recorded[slot], "error" if record.error else "result")
+        if not record.error:
+            self.result = value
+            return
         try:
-            error = failures.rebuild(value, self.spec.raises, self.slot)
+            self.error = failures.rebuild(value, self.spec.raises, slot)
         except Exception as problem:
-            raise self.run.doom(problem) from None
-        self.run.blame[id(error)] = (error, self.slot, True)
-        raise error
+            raise run.doom(problem, slot) from None
+
+    # New work.
 
     @property
     def start_waits(self) -> bool:
         """Whether `start` may have to wait for the disk or the network."""
-        return self.spec.once or self.scope.unconfirmed or self.run.root.dir.network
+        unrecorded = self.scope.unconfirmed or self.scope.failures.has_unrecorded
+        return self.spec.once or unrecorded or self.run.root.dir.network
 
     def start(self) -> None:
-        if self.run.fatal:
-            raise self.run.fatal
-        self.run.check_not_moved(self.spec.name, self.digest, self.slot)
+        """Before each try. Raises Cancelled, as the step's own failure, if the run is to unwind."""
+        run, spec, self.has_begun = self.run, self.spec, False
+        if run.fatal:
+            raise run.fatal
+        if run.interruption is not None:
+            raise Parked
+        run.check_not_moved(spec.name, self.record.digest, self.slot)
+        self._check_no_twin()
         try:
-            self.run.go_live()
+            run.go_live(is_late=self._is_late)
         except Parked:
-            raise self.scope.park(self.moment.caller) from None
-        if self.spec.once:
-            intent = r.Intent(True, slot=self.slot, name=self.spec.name, digest=self.digest)
-            self.run.commit(intent)
+            raise self.scope.park(self.caller) from None
+        self.scope.failures.record()
+        if run.state.unwind and self._is_cancellable:
+            self.record.cancelled = self.has_begun = True
+            raise cancellation(run)
+        if spec.once:
+            run.commit(r.Intent(True, slot=self.slot, name=spec.name, digest=self.record.digest))
             self.scope.unconfirmed = False
-        self.scope.confirm(self.slot, self.spec.name)
+        self.scope.confirm(self.slot, spec.name)
+        self.record.tries += 1
+        self.has_begun = True
+
+    def _check_no_twin(self) -> None:
+        """Threads run in no fixed order, so two must not be in the same call at once."""
+        if self.caller is self.scope.owner or not isinstance(self.caller, threading.Thread):
+            return
+        stem = self.slot.partition("#")[0]
+        for slot, other in list(self.run.in_flight.items()):
+            if other.caller is not self.caller and slot.partition("#")[0] == stem:
+                raise self.run.doom(
+                    Diverged(
+                        f"thread {self.run.name!r} calls {self.spec.name!r} alike from two threads "
+                        "at once, so a resume could not tell whose result is whose",
+                        hint="pass an argument that tells them apart, use castore.map, or make the "
+                        "step async in place of calling it through to_thread",
+                    )
+                )
 
     def __enter__(self) -> None:
         """One try at the work."""
-        self.tries += 1
-        self._token = scopes.position.set(scopes.Position(self.scope, self.slot))
-        self.work_s -= time.perf_counter()
+        self._token = position.current.set(position.Position(self.scope, self.slot))
+        self.record.work_s -= time.perf_counter()
 
     def __exit__(self, *_: object) -> None:
-        self.work_s += time.perf_counter()
-        scopes.position.reset(self._token)
+        self.record.work_s += time.perf_counter()
+        position.current.reset(self._token)
 
-    def succeed(self, result: object) -> Any:
-        """Record the result, and return it as a replay would."""
+    def retry_delay(self, error: BaseException) -> float | None:
+        """How long to wait before another try, if there is to be one."""
+        if not self.spec.retry or not isinstance(error, Exception) or self._is_answer(error):
+            return None
+        if self.run.fatal or self.run.is_interrupted(error):
+            return None
+        rules = policy.resolve(self.spec.retry, self.run.root.config)
+        return policy.delay_after(rules, self.record.tries, error)
+
+    def _is_answer(self, error: BaseException) -> bool:
+        return self.record.cancelled or isinstance(error, (Abort, *self.spec.raises))
+
+    def succeed(self, result: object) -> None:
+        """Record the result, and keep it as a replay would give it."""
         started = time.perf_counter()
         try:
-            plain = encoding.encode(result, f"{self.spec.name}'s result")
-            decoded = decoding.decode(plain)
+            if inspect.isgenerator(result) or inspect.isasyncgen(result):
+                what = f"{self.spec.name} gave a generator, whose work would not be recorded"
+                raise Unstorable(what, hint=GENERATOR_HINT)
+            encoded = encoding.encode(result, f"{self.spec.name}'s result")
+            self.result = decoding.decode(encoded)
         except Exception as error:
-            self.run.blame[id(error)] = (error, self.slot, False)
-            raise self.run.doom(error) from None
-        self.record({"result": plain}, started)
-        return decoded
+            raise self.run.doom(error, self.slot) from None
+        self.run.known.note(self.result, partial(digest_of, encoded))
+        self.write({"result": encoded}, started)
 
-    def record(self, encoded: dict[str, Encoded], started: float, **fields: Any) -> None:
-        record = r.Step(
-            self.shown, slot=self.slot, name=self.spec.name, digest=self.digest, **fields
-        )
-        record.work_s, record.tries = round(self.work_s, 6), self.tries
-        if written := self.run.commit(record, encoded):
+    def fail(self, error: BaseException) -> None:
+        """Keep a failure as it is now. It is recorded at once only if it is the step's answer."""
+        self.error = error
+        if self.run.fatal or self.run.is_interrupted(error):
+            return
+        self.record.error = failures.describe(error)
+        self._unrecorded = {"error": failures.capture(error)}
+        if self._is_answer(error):
+            self._write_failure()
+
+    def _write_failure(self) -> None:
+        assert self._unrecorded is not None
+        self.write(self._unrecorded, time.perf_counter())
+        self._unrecorded = None
+
+    def write(self, encoded: dict[str, Encoded], started: float) -> None:
+        record = self.record
+        record.work_s, record.tries = round(record.work_s, 6), max(1, record.tries)
+        if written := self.run.commit(record, encoded | self.changes.encoded):
             self.run.spent[written.op] = round(time.perf_counter() - started, 6)
 
-    def fail(self, error: Exception) -> float | None:
-        """Take note of an error. Returns how long to wait before another try, if there is one."""
-        expected = isinstance(error, self.spec.raises)
-        if self.spec.retry and not expected and not self.run.fatal:
-            rules = policy.resolve(self.spec.retry, self.run.root.config)
-            if (delay_s := policy.delay_after(rules, self.tries, error)) is not None:
-                return delay_s
-        self.note_failure(error, expected)
-        return None
+    # Either way.
 
-    def note_failure(self, error: BaseException, expected: bool = False) -> None:
-        self.run.blame[id(error)] = (error, self.slot, False)
-        described, captured = failures.describe(error), failures.capture(error)
+    def give(self) -> Any:
+        """Hand the outcome to the handler."""
+        error, self.error = self.error, None  # it must not outlive the handler's use of it
+        if error is None:
+            return self.result
+        self.note_failure(error)
+        try:
+            return catching.raise_from(self.run.id, self.slot, error)
+        finally:
+            del error
 
-        def record() -> None:
-            self.record({"error": captured}, time.perf_counter(), error=described)
-            self.run.blame[id(error)] = (error, self.slot, True)
-
-        if expected:
-            record()
-        else:
-            with self.run.mutex:
-                self.scope.caught.append(Caught(self.moment, record))
+    def note_failure(self, error: BaseException) -> None:
+        if self.record.cancelled:
+            self.scope.cancelled(position.caller())
+        elif self._unrecorded or (self.recorded and not self._is_answer(error)):
+            record = self._write_failure if self._unrecorded else None
+            self.scope.failures.add(catching.Failed(self.slot, error, record))

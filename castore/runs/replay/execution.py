@@ -1,126 +1,66 @@
-"""Driving a step's call, sync or async."""
+"""Driving a step's call. One that gives an awaitable goes on in `awaiting`."""
 
-import heapq
+import inspect
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
+from castore.runs.replay.arguments import are_large
 from castore.runs.replay.calls import Call
 from castore.system import clock
 
-if TYPE_CHECKING:
-    import asyncio
-
-_CANCELLED = "asyncio.exceptions.CancelledError"
-_CANCEL_SLACK_S = 60
-_TURN_GAP = 8  # loop iterations, enough for whoever awaits one result to have acted on it
-
 
 def run_sync(call: Call, work: Callable[[], Any]) -> Any:
-    if call.recorded:
-        return call.replay()
-    call.run.in_flight.add(call.slot)
+    if call.digests is None:
+        call.identify()
+    call.scope.go_on(call.caller)
+    if recorded := call.recorded:
+        if recorded.awaited or (recorded.by and _seems_async(call)):
+            return run_async(call, work)
+        call.replay()
+        return call.give()
+    call.run.in_flight[call.slot] = call
     try:
-        call.start()
-        while True:
-            try:
-                with call:
-                    result = work()
-            except Exception as error:
-                if (delay_s := call.fail(error)) is None:
-                    raise
-                clock.sleep(delay_s)
-                call.start()
-            else:
-                return call.succeed(result)
+        begun = _work(call, work)
     finally:
-        call.run.in_flight.discard(call.slot)
+        call.run.in_flight.pop(call.slot, None)
+    return call.give() if begun is None else run_async(call, work, begun)
 
 
-async def run_async(call: Call, work: Callable[[], Any]) -> Any:
-    """As `run_sync`, with the disk kept off the event loop."""
-    import asyncio
-
-    if call.recorded:
-        return await _replay(call)
-    call.run.in_flight.add(call.slot)
-    task = asyncio.create_task(_live(call, work))
-    task.add_done_callback(lambda _: call.run.in_flight.discard(call.slot))
-    try:
-        return await asyncio.shield(task)
-    except asyncio.CancelledError as error:
-        if not call.scope.parked:  # else a task group is unwinding for a gate: let the work end
-            task.cancel()
-            await asyncio.wait([task])
-            if not task.cancelled():
-                task.exception()  # too late to stop it, but its caller will never see the outcome
-            call.note_failure(error)  # as under a timeout, which the handler may go on past
-        raise
+def _seems_async(call: Call) -> bool:
+    """An operator gave the result, so the record does not say."""
+    others = (each for each in call.run.recorded.values() if each.name == call.spec.name)
+    return call.spec.seems_async or any(getattr(each, "awaited", False) for each in others)
 
 
-async def _live(call: Call, work: Callable[[], Any]) -> Any:
-    from asyncio import sleep
-
-    from castore.system.offloading import offload
-
+def _work(call: Call, work: Callable[[], Any]) -> Any:
+    """Returns the awaitable, if the function turns out to give one."""
+    call.changes.watch()
     while True:
-        await offload(call.start) if call.start_waits else call.start()
         try:
+            call.start()
             with call:
-                result = await work()
-        except Exception as error:
-            if (delay_s := await _to_the_end(call.fail, error)) is None:
+                result = work()
+        except BaseException as error:
+            if call.run.is_interrupted(error) or not call.has_begun:
                 raise
-            await sleep(delay_s)
+            if (delay_s := call.retry_delay(error)) is None:
+                call.changes.collect(call.record)
+                call.run.stamp(call.record, durable=False)
+                return call.fail(error)
         else:
-            return await _to_the_end(call.succeed, result)
+            if inspect.isawaitable(result):
+                return result
+            call.changes.collect(call.record)
+            call.run.stamp(call.record)
+            return call.succeed(result)
+        clock.sleep(delay_s)
 
 
-async def _to_the_end(record: Callable[[Any], Any], outcome: object) -> Any:
-    """A thread can't be cancelled, so wait for it: no write may outlive its step."""
-    import asyncio
+def run_async(call: Call, work: Callable[[], Any], begun: Any = None) -> Any:
+    """A coroutine for the call. Large arguments are hashed once it is awaited, off the loop."""
+    from castore.runs.replay import awaiting
 
-    from castore.system.offloading import to_the_end
-
-    writing = asyncio.ensure_future(to_the_end(record, outcome))
-    try:
-        return await asyncio.shield(writing)
-    except asyncio.CancelledError:
-        return await writing
-
-
-async def _replay(call: Call) -> Any:
-    import asyncio
-
-    record, run = call.recorded, call.run
-    assert record is not None
-    if record.error and record.error.type == _CANCELLED:
-        await asyncio.sleep(record.work_s + _CANCEL_SLACK_S)  # what cancelled it will again
-        raise run.diverged(f"cancelled {call.slot!r} before, and now does not", call.slot)
-    loop = asyncio.get_running_loop()
-    if run.turnstile is None or run.turnstile.loop is not loop:
-        run.turnstile = _Turnstile(loop)
-    await run.turnstile.wait(record.at)
-    return call.replay()
-
-
-class _Turnstile:
-    """Lets replays that are awaited together end in the order in which they were recorded."""
-
-    def __init__(self, loop: "asyncio.AbstractEventLoop") -> None:
-        self.loop = loop
-        self._waiting: list[tuple[int, asyncio.Future[None]]] = []
-
-    def wait(self, at: int) -> "asyncio.Future[None]":
-        if not self._waiting:
-            self._tick(_TURN_GAP)
-        heapq.heappush(self._waiting, (at, turn := self.loop.create_future()))
-        return turn
-
-    def _tick(self, left: int) -> None:
-        if left:
-            self.loop.call_soon(self._tick, left - 1)
-            return
-        if not (turn := heapq.heappop(self._waiting)[1]).done():
-            turn.set_result(None)
-        if self._waiting:
-            self._tick(_TURN_GAP)
+    is_large = are_large(call.given)
+    if call.digests is None and not is_large:
+        call.identify()
+    return awaiting.outcome(call, work, begun, is_large)

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import Any, Generic, TypeVar
 
 from castore import units
-from castore.runs.replay import calls, execution, scopes, steps
+from castore.runs.replay import calls, execution, position, steps
 from castore.runs.replay.run import FRESH, scope_of
 from castore.schema import records as r
 from castore.storage.content.packing import Encoded
@@ -32,10 +32,11 @@ class Fresh(Generic[T]):
 
     def get(self) -> T:
         """The value, recorded like a step's. Await it if the function is async."""
-        scope = scopes.recording_scope(self._spec.name)
+        scope = position.recording_scope(self._spec.name)
         if scope is None:
             return self._fetch()
-        get = _Get(scope, self._spec, self._arguments)
+        get = _Get(scope, self._spec, self._arguments, {})
+        get.identify()
         run, work = scope.run, self._fetch
         if get.recorded and self._is_stale(get.recorded) and not get.followed():
             get.recorded = None
@@ -47,22 +48,22 @@ class Fresh(Generic[T]):
             and not self._is_stale(last)
         ):
             get.fetched = last.fetched
-            work = self._reuse(get, last.slot)
+            work = self._reuse(get, last)
         self._last = get.slot
-        result: T = (execution.run_async if self._is_async else execution.run_sync)(get, work)  # type: ignore[assignment]
+        result: T = (execution.run_async if self._is_async else execution.run_sync)(get, work)
         return result
 
     def _is_stale(self, record: r.Step) -> bool:
         return record.fetched is not None and clock.now() - record.fetched > self._max_age_s
 
-    def _reuse(self, get: calls.Call, slot: str) -> Callable[[], Any]:
+    def _reuse(self, get: calls.Call, last: r.Step) -> Callable[[], Any]:
         def load() -> Any:
-            return get.run.load(lambda: get.run.recorded[slot], "result")
+            return get.run.load(lambda: get.run.recorded[last.slot], "result")
 
         async def aload() -> Any:
             return load()
 
-        return aload if self._is_async else load
+        return aload if self._is_async or last.awaited else load
 
 
 class _Get(calls.Call):
@@ -83,12 +84,13 @@ class _Get(calls.Call):
         super().start()
         self.fetched = self.fetched or clock.now()
 
-    def replay(self) -> Any:
+    def replay(self) -> None:
         self.scope.unconfirmed = True
-        return super().replay()
+        super().replay()
 
-    def record(self, encoded: dict[str, Encoded], started: float, **fields: Any) -> None:
-        super().record(encoded, started, fetched=None if fields else self.fetched, **fields)
+    def write(self, encoded: dict[str, Encoded], started: float) -> None:
+        self.record.fetched = None if self.record.error else self.fetched
+        super().write(encoded, started)
         self.scope.unconfirmed = True
 
 

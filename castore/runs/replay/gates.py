@@ -4,7 +4,8 @@ from typing import Any
 
 from castore import units
 from castore.errors import TimedOut, UsageError
-from castore.runs.replay import calls, scopes
+from castore.runs.replay import calls, catching, position, scopes
+from castore.runs.replay.arguments import Digests
 from castore.runs.replay.run import Parked, Run
 from castore.schema import records as r
 from castore.storage.content.packing import Encoded
@@ -25,51 +26,67 @@ def ask(
     """
     if not isinstance(name, str) or not name or not is_utf8(name):
         raise UsageError(f"a gate's name is text, not {name!r:.60}", hint='ask("approve", ...)')
-    scope = scopes.handler_scope("ask()")
+    scope = position.handler_scope("ask()")
     timeout_s = None if timeout is None else units.seconds(timeout, "timeout")
-    digest, shown = calls.fingerprint(scope, payload, f"the payload of {name!r}")
+    digests = calls.digests_of(scope.run, payload, f"the payload of {name!r}")
     fallback = {} if default is UNSET else {"result": encoding.encode(default, "the default")}
     question = {"question": encoding.encode(payload, "the payload")}
-    slot = _pass(
-        scope, r.Ask(slot="", name=name, digest=digest), shown, timeout_s, question, fallback
-    )
+    slot = _pass(scope, r.Ask(slot="", name=name), digests, timeout_s, question, fallback)
     if "result" not in scope.run.answers[slot].values:
-        error = TimedOut(
-            f"nobody answered {slot!r} in time", hint="catch TimedOut, or give ask() a default"
+        hint = "catch TimedOut, or give ask() a default"
+        catching.raise_from(
+            scope.run.id, slot, TimedOut(f"nobody answered {slot!r} in time", hint=hint)
         )
-        scope.run.blame[id(error)] = (error, slot, True)
-        raise error
     return scope.run.load(lambda: scope.run.answers[slot], "result")
 
 
 def sleep(duration: units.Duration) -> None:
     """Park until that much time has passed since the run first got here. Not awaited."""
-    record = r.Ask(sleep=True, slot="", name="sleep")
-    _pass(scopes.handler_scope("sleep()"), record, "", units.seconds(duration), {}, {})
+    scope, record = position.handler_scope("sleep()"), r.Ask(sleep=True, slot="", name="sleep")
+    _pass(scope, record, Digests("", "", ""), units.seconds(duration), {}, {})
 
 
 def _pass(
     scope: scopes.Scope,
     record: r.Ask,
-    shown: str,
+    digests: Digests,
     timeout_s: float | None,
     question: dict[str, Encoded],
     fallback: dict[str, Encoded],
 ) -> str:
     """Return the gate's slot once it has an answer, and park until then."""
-    record.slot, moment = scope.enter(record.name, lambda: record.digest)
+    run, caller = scope.run, scope.enter()
+    stem = (
+        scopes.escaped(record.name) if caller is scope.owner else scope.stem(record.name, digests)
+    )
+    record.slot = slot = scope.slot(stem)
+    record.digest, record.alike = (
+        digests.spelled,
+        digests.alike * (digests.alike != digests.spelled),
+    )
     record.deadline = None if timeout_s is None else clock.now() + timeout_s
-    scope.match(record.slot, r.Ask, record.digest, shown)
+    scope.match(slot, r.Ask, digests)
+    scope.go_on(caller)
     try:
-        if settled(scope.run, record, question, fallback):
-            return record.slot
+        if slot not in run.recorded:
+            run.stamp(record)
+        if not settled(run, record, question, fallback, cancellable=scope.is_cancellable(caller)):
+            raise Parked
     except Parked:
-        pass
-    raise scope.park(moment.caller)
+        raise scope.park(caller) from None
+    if run.answers[slot].cancelled:
+        scope.cancelled(caller)
+        catching.raise_from(run.id, slot, calls.cancellation(run))
+    return slot
 
 
 def settled(
-    run: Run, record: r.Ask, question: dict[str, Encoded], fallback: dict[str, Encoded]
+    run: Run,
+    record: r.Ask,
+    question: dict[str, Encoded],
+    fallback: dict[str, Encoded],
+    *,
+    cancellable: bool = False,
 ) -> bool:
     """Put a question unless it has been put, and tell whether it has its answer."""
     slot = record.slot
@@ -77,12 +94,14 @@ def settled(
         return True
     asked = run.recorded.get(slot)
     if not isinstance(asked, r.Ask):
-        run.go_live()
+        run.go_live(is_late=run.has_ended)
         run.commit(asked := record, question)
-    if asked.deadline is not None and clock.now() >= asked.deadline:
-        run.go_live()
-        timeout = r.Answer(timed_out=True, slot=slot, name=asked.name)
-        if run.commit(timeout, fallback, lambda record, now: record if slot in now.asked else None):
+    cancelled = cancellable and bool(run.state.unwind)
+    if cancelled or (asked.deadline is not None and clock.now() >= asked.deadline):
+        run.go_live(is_late=run.has_ended)
+        answer = r.Answer(timed_out=not cancelled, cancelled=cancelled, slot=slot, name=asked.name)
+        values = {} if cancelled else fallback
+        if run.commit(answer, values, lambda record, now: record if slot in now.asked else None):
             return True
     run.waiting.append(asked)
     return False

@@ -1,17 +1,23 @@
 """One attempt's view of its run: what is recorded, and the fenced way to record more."""
 
+import sys
 import threading
 import weakref
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
+from itertools import count
 from typing import Any, TypeVar
 
+from blake3 import blake3
+
 from castore.errors import Conflict, Diverged
+from castore.runs.replay import identities, interruptions, position
+from castore.runs.replay.arguments import Recorded
 from castore.schema import records as r
 from castore.schema.records import Record, State, Value
 from castore.storage import access
 from castore.storage.content.packing import Encoded, Packer
-from castore.storage.content.reading import Reader
+from castore.storage.content.reading import Reader, Stored
 from castore.storage.log.commit import commit
 from castore.storage.log.manifest import Log, Moved
 from castore.storage.root import Root
@@ -24,7 +30,6 @@ R = TypeVar("R", bound=Record)
 
 FRESH = "fresh:"
 
-step_names: set[str] = set()  # of every step defined in this process
 pausing = threading.Event()  # set when this process should hand its runs back
 
 
@@ -46,41 +51,109 @@ class Run:
         self.used: set[str] = set()
         self.waiting: list[r.Ask] = []
         self.paused = False
+        self.has_ended = False  # the handler has; calls that were made before may still finish
+        self.has_failed = False
         self.closed = False
         self.fatal: BaseException | None = None
-        self.blame: dict[int, tuple[BaseException, str, bool]] = {}  # error, slot, recorded
-        self.in_flight: set[str] = set()
-        self.turnstile: Any = None  # orders async replays; made by the first of them
+        self.fatal_slot = ""
+        self.interruption: BaseException | None = None
+        self.is_cancelled_from_outside: Callable[[], bool] = bool
+        self.exit: SystemExit | None = None  # that a step asked for, and that may stop the loop
+        self.unwound = False  # whether Cancelled has been raised in it
+        self.old_branches: set[str] = set()
+        self.in_flight: dict[str, Any] = {}  # calls by slot
+        self.turnstiles: dict[Any, Any] = {}  # by event loop
+        self.known = Recorded()
         self.spent: dict[int, float] = {}
         self.mutex = threading.RLock()
+        self._outer = list(interruptions.related(sys.exception()))  # its caller is handling these
         self._names_checked = False
         self._load(log)
+        last_turn = max((each.turn for each in self.script()), default=0)
+        self.next_turn = count(last_turn + 1).__next__
 
     def _load(self, log: Log) -> None:
         self.recorded: dict[str, r.Step | r.Ask] = {}
         self.answers: dict[str, r.Answer] = {}
+        self.patches: dict[str, r.Patch] = {}
         self.last_in_scope: dict[str, int] = {}
         self._latest: dict[str, r.Step] = {}
+        self._discarded: set[str] = set()
+        self.once: set[str] = set()  # the slots of steps that must not repeat
         state = log.state
         for record in log.records(state.job if state.shape == "graph" else 0):
             if isinstance(record, r.Call):
                 self._note(record)
-            elif isinstance(record, r.Retried):
+            elif isinstance(record, r.Retried | r.Fail):
+                self._discarded.update(record.forget)
                 for slot in record.forget:
                     self.recorded.pop(slot, None)
                     self.answers.pop(slot, None)
         self._before_gate = _task_calls_before_a_gate(self.recorded.values())
         self._by_call = {(each.name, each.digest): slot for slot, each in self.recorded.items()}
+        self.stems = {
+            (scope_of(slot), each.name, digest): slot.rpartition("/")[2].partition("#")[0]
+            for slot, each in self.recorded.items()
+            if "@" in slot.rpartition("/")[2]
+            for digest in filter(None, (each.digest, each.alike))
+        }
 
     def _note(self, record: r.Call) -> None:
         if isinstance(record, r.Answer):
             self.answers[record.slot] = record
             return
-        if isinstance(record, r.Step | r.Ask):
+        if isinstance(record, r.Patch):
+            self.patches[record.slot] = record
+            return
+        if isinstance(record, (r.Step, r.Ask)):
             self.recorded[record.slot] = record
+        elif isinstance(record, r.Intent) and record.once:
+            self.once.add(record.slot)
         if isinstance(record, r.Step) and not record.error:
             self._latest[record.name] = record
         self.last_in_scope[scope_of(record.slot)] = record.at
+
+    @property
+    def unwind(self) -> r.Unwind | None:
+        """The cancel that it is to unwind for, if one has been seen."""
+        return (
+            self.with_log(lambda log: log.get(log.state.unwind, r.Unwind))
+            if self.state.unwind
+            else None
+        )
+
+    def script(self) -> list[r.Call]:
+        """The records that have a place in the order of an event loop."""
+        return [each for each in (*self.recorded.values(), *self.patches.values()) if each.turn]
+
+    def stamp(self, record: r.Call, *, durable: bool = True) -> None:
+        """For the record of a sync call, which may have been made from an event loop."""
+        if self.turnstiles and (turnstile := self.turnstiles.get(position.running_loop())):
+            turnstile.stamp(record, durable=durable)
+
+    def handling(self, error: BaseException | None = None) -> list[BaseException]:
+        """The errors behind `error`, or behind the `except` or `finally` block that is calling."""
+        if (error := error or sys.exception()) is None:
+            return []
+        outer = set(map(id, self._outer))
+        return [each for each in interruptions.related(error) if id(each) not in outer]
+
+    def is_interrupted(self, error: BaseException | None = None) -> bool:
+        """Whether the attempt has been told to stop. It stays so, even if the handler goes on."""
+        if self.interruption is None:
+            for each in self.handling(error):
+                if interruptions.is_interruption(each):
+                    self.interruption = each
+                    return True
+            if self.is_cancelled_from_outside():
+                self.interruption = sys.modules["asyncio"].CancelledError()
+        return self.interruption is not None
+
+    def stop(self) -> BaseException:
+        """What a call raises in place of running, once the attempt is interrupted."""
+        if self.interruption is not None and self.interruption is sys.exception():
+            return self.interruption
+        return sys.modules["asyncio"].CancelledError() if position.running_loop() else Parked()
 
     def with_log(self, work: Callable[[Log], T]) -> T:
         def current(log: Log | None) -> T:
@@ -106,32 +179,45 @@ class Run:
         except Exception as error:
             raise self.doom(error) from error.__cause__
 
-    def doom(self, error: Exception) -> Exception:
+    def doom(self, error: Exception, slot: str = "") -> Exception:
         """Remember an error that must end the attempt, even if the handler swallows it."""
-        self.fatal = self.fatal or error
+        if self.fatal is None and not interruptions.is_interruption(error):
+            self.fatal, self.fatal_slot = error, slot
         return error
 
-    def diverged(self, what: str, slot: str) -> Exception:
+    def diverged(self, what: str, slot: str, hint: str = "") -> Exception:
+        record = self.recorded.get(slot)
         drop = command("retry", self.name, f"--step {quoted(slot)}")
-        error = Diverged(
-            f"thread {self.name!r} {what}",
-            hint=f"run the code that recorded it, or discard that record with `{drop}`",
-        )
-        self.blame[id(error)] = (error, slot, False)
-        return self.doom(error)
+        remedy = f"run the code that recorded it, or discard that record with `{drop}`"
+        if (
+            isinstance(record, r.Step)
+            and record.error
+            and max(self.last_in_scope.values()) > record.at
+        ):
+            remedy = "run the code that recorded it: later steps have dealt with its failure"
+        return self.doom(Diverged(f"thread {self.name!r} {what}", hint=hint or remedy), slot)
 
     def load(self, find: Callable[[], Record], key: str) -> Any:
         """A recorded value. `find` is asked again if retention moves the record meanwhile."""
 
         def read(log: Log) -> Any:
             reader = Reader(log, self.root.values)
-            return decoding.load(reader, reader.locate(find(), key))
+            value = decoding.load(reader, stored := reader.locate(find(), key))
+            self.known.note(value, lambda: digest_of(reader, stored))
+            return value
 
         return self.with_log(read)
 
-    def go_live(self) -> None:
-        """Call this before doing or recording anything new."""
-        if self.closed:
+    def digest_of(self, slot: str, key: str) -> str:
+        def read(log: Log) -> str:
+            reader = Reader(log, self.root.values)
+            return digest_of(reader, reader.locate(self.recorded[slot], key))
+
+        return self.with_log(read)
+
+    def go_live(self, *, is_late: bool = False) -> None:
+        """Call this before doing or recording anything new. `is_late`: the handler has ended."""
+        if self.closed or is_late:
             raise Conflict(
                 f"a step of thread {self.name!r} was called after its attempt had ended",
                 hint="wait for every task and thread before the handler returns",
@@ -147,7 +233,7 @@ class Run:
         if not self._names_checked:
             self._names_checked = True
             for record in self.unused():
-                defined = record.name in step_names or record.name.startswith(FRESH)
+                defined = record.name in identities.defined or record.name.startswith(FRESH)
                 if isinstance(record, r.Step) and not defined:
                     what = f"recorded the step {record.name!r}, which the code no longer has"
                     raise self.diverged(what, record.slot)
@@ -157,12 +243,14 @@ class Run:
         old = self._by_call.get((name, digest), slot)
         if (
             old != slot
+            and slot not in self._discarded
             and _family(old) != _family(slot)
             and old not in self.used
             and _family(old) not in self.used
         ):
             raise self.diverged(f"recorded {old!r}, which the code now calls as {slot!r}", old)
-        earlier = self._before_gate.get((scope_of(slot), name), []) if "@" in slot else []
+        is_new = "@" in slot and slot not in self._discarded
+        earlier = self._before_gate.get((scope_of(slot), name), []) if is_new else []
         while earlier and earlier[-1] in self.used:
             earlier.pop()
         if earlier:
@@ -212,6 +300,10 @@ class Run:
         assert self.lease is not None
         log.refresh()
         self.lease.check(log)
+
+
+def digest_of(reader: Reader, stored: Stored) -> str:
+    return stored.value.hash or blake3(reader.read(stored)).hexdigest()
 
 
 def scope_of(slot: str) -> str:

@@ -2,17 +2,18 @@
 
 import functools
 import inspect
+import sys
 from collections.abc import Callable
 from typing import Any, TypeVar, cast, overload
 
-from castore.errors import UsageError
+from castore.errors import Unstorable, UsageError
 from castore.runs import policy
 from castore.runs.policy import Errors, Retry
-from castore.runs.replay import scopes
-from castore.runs.replay.calls import Call, Spec
+from castore.runs.replay import identities, position
+from castore.runs.replay.calls import GENERATOR_HINT, Call, Spec
 from castore.runs.replay.execution import run_async, run_sync
-from castore.runs.replay.run import step_names
 from castore.text import choices_hint, storable
+from castore.values import registry
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -50,6 +51,8 @@ def step(
     expected = policy.error_classes(raises, "raises")
 
     def decorate(function: Any) -> Any:
+        if isinstance(function, classmethod | staticmethod):
+            return type(function)(decorate(function.__func__))
         if not callable(function):
             raise UsageError(f"{function!r:.60} is no function", hint="write @step(name=...)")
         return _wrap(function, Spec(name or name_of(function), key, retry, once, expected))
@@ -62,43 +65,90 @@ def name_of(function: Any) -> str:
 
 
 def is_async(function: Any) -> bool:
+    """Whether calling it surely gives an awaitable. Others may too, which only a call shows."""
     while isinstance(function, functools.partial):
         function = function.func
-    return inspect.iscoroutinefunction(function) or hasattr(function, "_castore_async")
+    if inspect.iscoroutinefunction(function) or getattr(function, "_is_async", None) is True:
+        return True
+    return not inspect.isclass(function) and inspect.iscoroutinefunction(type(function).__call__)
+
+
+def is_generator(function: Any) -> bool:
+    return inspect.isgeneratorfunction(function) or inspect.isasyncgenfunction(function)
 
 
 def signature_of(function: Callable[..., Any]) -> inspect.Signature:
     try:
+        if sys.version_info >= (3, 14):  # an annotation may name what only a type checker imports
+            from annotationlib import Format
+
+            return inspect.signature(function, annotation_format=Format.FORWARDREF)
         return inspect.signature(function)
     except ValueError:  # some built-ins have none
         return inspect.signature(lambda *args, **kwargs: None)
 
 
+def defaults_of(signature: inspect.Signature) -> dict[str, Any]:
+    return {k: p.default for k, p in signature.parameters.items() if p.default is not p.empty}
+
+
+def receiver_of(function: Any) -> str | None:
+    """The name of `self` or `cls`, if the function is defined in a class and not yet bound."""
+    home = getattr(function, "__qualname__", "").split(".")[-2:-1]
+    in_class = home not in ([], ["<locals>"]) and not inspect.ismethod(function)
+    first = next(iter(signature_of(function).parameters), None) if in_class else None
+    return first if first in ("self", "cls") else None
+
+
+def _is_value(instance: object) -> bool:
+    return bool(registry.by_class.get(type(instance)) or registry.member_entry(instance))
+
+
 def _wrap(function: Callable[..., Any], spec: Spec) -> Callable[..., Any]:
     signature, execute = signature_of(function), run_async if is_async(function) else run_sync
-    if spec.key is not None and spec.key not in signature.parameters:
+    parameters = signature.parameters
+    if spec.key is not None and spec.key not in parameters:
         raise UsageError(
             f"step {spec.name!r} has no argument {spec.key!r} to use as its key",
-            hint=choices_hint(str(spec.key), signature.parameters),
+            hint=choices_hint(str(spec.key), parameters),
         )
-    step_names.add(spec.name)
-    names = list(signature.parameters)
-    simple = all(each.kind < each.VAR_POSITIONAL for each in signature.parameters.values())
+    spec = spec._replace(
+        code=identities.of(function),
+        defaults=defaults_of(signature),
+        seems_async=is_async(inspect.unwrap(function)),
+    )
+    identities.define(spec.name, spec.code, getattr(function, "__module__", None) or "builtins")
+    names = list(parameters)
+    simple = all(each.kind < each.VAR_POSITIONAL for each in parameters.values())
+    receiver, bound_to = receiver_of(function), getattr(function, "__self__", function)
+    yields = is_generator(function)
 
     # Not `async def`: the slot must be taken at the call, before tasks can overtake each other.
-    @functools.wraps(function)
+    @functools.wraps(function, updated=("__dict__",) if inspect.isfunction(function) else ())
     def wrapper(*args: Any, **kwargs: Any) -> Any:
-        scope = scopes.recording_scope(spec.name, spec.once)
+        scope = position.recording_scope(spec.name, spec.once)
         if scope is None:
             return function(*args, **kwargs)
+        if yields:
+            what = f"step {spec.name!r} is a generator, whose work would not be recorded"
+            raise scope.run.doom(Unstorable(what, hint=GENERATOR_HINT))
         if simple and not kwargs and len(args) == len(names):
             arguments = dict(zip(names, args, strict=True))  # what `bind` gives, much sooner
         else:
             arguments = signature.bind(*args, **kwargs).arguments
-        key = arguments.get(spec.key, signature.parameters[spec.key].default) if spec.key else None
-        return execute(Call(scope, spec, arguments, key), lambda: function(*args, **kwargs))
+        key = arguments.get(spec.key, parameters[spec.key].default) if spec.key else None
+        own, watched = spec, arguments
+        if receiver:
+            instance = arguments[receiver]
+            own = spec._replace(code=identities.of(function, identities.owner_of(instance)))
+            if not _is_value(instance):  # it may hold a client, and is no part of the call
+                arguments = {name: value for name, value in arguments.items() if name != receiver}
+        elif not inspect.isfunction(bound_to) and _is_value(bound_to):
+            watched = {"#self": bound_to, **arguments}
+        call = Call(scope, own, arguments, watched, key)
+        return execute(call, lambda: function(*args, **kwargs))
 
     if execute is run_async:
-        cast(Any, wrapper)._castore_async = True
+        cast(Any, wrapper)._is_async = True
         getattr(inspect, "markcoroutinefunction", id)(wrapper)
     return wrapper

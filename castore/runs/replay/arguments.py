@@ -1,0 +1,127 @@
+"""When two calls have the same arguments."""
+
+import weakref
+from collections.abc import Callable, Iterable, Mapping
+from contextlib import suppress
+from typing import Any, NamedTuple
+
+from blake3 import blake3
+
+from castore.errors import Unstorable
+from castore.text import shorten
+from castore.values import encoding, equality, mutation, registry
+
+LARGE_BYTES = 256 * 1024  # more than this is not worked on in an event loop
+
+_SHOWN_CHARS = 100
+_PROBED_ITEMS = 2000
+
+
+class Digests(NamedTuple):
+    """`spelled` is of the arguments as they were written, and `alike` of any that equal them."""
+
+    spelled: str
+    alike: str
+    shown: str
+
+
+def hashed(text: bytes) -> str:
+    return blake3(text).hexdigest(12)
+
+
+class Recorded:
+    """The objects that came out of a run's records, for as long as they are untouched.
+
+    An application's own `encode`, such as pickle, may give other bytes for an object that it has
+    just decoded. So such an object is known by the bytes that it came from.
+    """
+
+    def __init__(self) -> None:
+        self._known: dict[int, tuple[Callable[[], object], bytes, str]] = {}
+
+    def note(self, value: object, source: Callable[[], str]) -> None:
+        """`source` gives the hash of the recorded bytes that have made `value` what it is."""
+        if equality.is_atom(value) or not _any_custom():
+            return
+        found: list[object] = []
+
+        def collect(each: object) -> str | None:
+            if not _is_custom(each):
+                return None
+            found.append(each)
+            return ""
+
+        with suppress(Unstorable):
+            equality.normal_form(value, "", collect)
+        origin = source() if found else ""
+        for number, each in enumerate(found):
+            self._known[id(each)] = (
+                _reference(each),
+                mutation.fingerprint(each),
+                f"{origin}/{number}",
+            )
+
+    def stand_in(self, value: object) -> str | None:
+        known = self._known.get(id(value))
+        untouched = known and known[0]() is value and known[1] == mutation.fingerprint(value)
+        return known[2] if known and untouched else None
+
+    def digests(self, value: Any, where: str, defaults: Mapping[str, Any] | None = None) -> Digests:
+        """With `defaults`, `value` is a call's arguments by name. Raises Unstorable."""
+        given = without_defaults(value, defaults) if defaults else value
+        text = equality.normal_form(given, where, self.stand_in if self._known else None)
+        alike = spelled = hashed(text)
+        if (given is not value or b'"$":' in text) and b'"$":"known"' not in text:
+            spelled = hashed(text := encoding.canonical(value, where))
+        return Digests(spelled, alike, shorten(text[:400].decode(errors="ignore"), _SHOWN_CHARS))
+
+
+def _any_custom() -> bool:
+    return any(not entry.codec for entry in list(registry.by_class.values()))
+
+
+def _is_custom(value: object) -> bool:
+    entry = registry.by_class.get(type(value)) or registry.member_entry(value)
+    return bool(entry and not entry.codec)
+
+
+def _reference(value: object) -> Callable[[], object]:
+    try:
+        return weakref.ref(value)
+    except TypeError:
+        return lambda: value
+
+
+def without_defaults(arguments: dict[str, Any], defaults: Mapping[str, Any]) -> dict[str, Any]:
+    usual = [k for k in defaults if k in arguments and _is_default(arguments[k], defaults[k])]
+    return {k: value for k, value in arguments.items() if k not in usual} if usual else arguments
+
+
+def _is_default(value: object, default: object) -> bool:
+    if value is default or type(value) is not type(default):
+        return value is default
+    try:
+        return equality.normal_form(value, "") == equality.normal_form(default, "")
+    except Unstorable:
+        return False
+
+
+def are_large(values: Iterable[object]) -> bool:
+    """Whether hashing these could hold up an event loop. It looks at a bounded part of them."""
+    todo, size = list(values), 0
+    for value in todo:  # which grows meanwhile
+        if isinstance(value, str | bytes | bytearray):
+            size += len(value)
+        elif isinstance(value, list | tuple | set | frozenset | dict):
+            if len(todo) + len(value) > _PROBED_ITEMS:
+                return True
+            todo += value.values() if isinstance(value, dict) else value
+        elif not equality.is_atom(value):
+            entry = registry.by_class.get(type(value))
+            if entry and entry.codec:
+                todo += getattr(value, "__dict__", {}).values()
+            elif isinstance(nbytes := getattr(value, "nbytes", 0), int):
+                size += LARGE_BYTES + 1 if entry or hasattr(value, "columns") else nbytes
+        if size > LARGE_BYTES or len(todo) > _PROBED_ITEMS:
+            return True
+    return False

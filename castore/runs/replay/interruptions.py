@@ -1,0 +1,52 @@
+"""Telling a request to stop from a failure of the work."""
+
+import signal
+from collections.abc import Iterator
+from itertools import pairwise
+from types import FrameType
+
+_STOPS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
+
+
+def related(error: BaseException | None) -> Iterator[BaseException]:
+    """An error, and those that it groups or came from, nearest first."""
+    todo, seen = [error], set()
+    for each in todo:  # which grows meanwhile
+        if each is not None and id(each) not in seen:
+            seen.add(id(each))
+            yield each
+            todo += each.exceptions if isinstance(each, BaseExceptionGroup) else ()
+            todo += each.__cause__, each.__context__
+
+
+def leaves(error: BaseException) -> Iterator[BaseException]:
+    if isinstance(error, BaseExceptionGroup):
+        for each in error.exceptions:
+            yield from leaves(each)
+    else:
+        yield error
+
+
+def is_interruption(error: BaseException) -> bool:
+    """Ctrl-C, or what the application's own handler of a signal such as SIGTERM raised."""
+    if isinstance(error, KeyboardInterrupt):
+        return True
+    entry = error.__traceback__
+    while entry and entry.tb_next:
+        if number := _signal_handled(entry.tb_next.tb_frame, entry.tb_frame):
+            # An alarm is a timeout, and so a failure.
+            return number in _STOPS or (isinstance(error, SystemExit) and number != signal.SIGALRM)
+        entry = entry.tb_next
+    return False
+
+
+def _signal_handled(frame: FrameType, caller: FrameType) -> int | None:
+    """Python calls a signal's handler with its number, and the frame that it has interrupted."""
+    code, given = frame.f_code, list[object]()
+    for name in code.co_varnames[: code.co_argcount + 1]:
+        value = frame.f_locals.get(name)
+        given += value if type(value) is tuple else [value]
+    for number, interrupted in pairwise(given):
+        if interrupted is caller and isinstance(number, int):
+            return number
+    return None
