@@ -10,7 +10,7 @@ import msgspec
 from castore.errors import Damaged, Error
 from castore.storage.content.packing import STREAM_MIN_BYTES, Encoded
 from castore.storage.content.reading import Reader, Stored
-from castore.values import arrays, registry, scalars
+from castore.values import arrays, registry, scalars, tables, tensors
 from castore.values.encoding import DEFAULT_FACTORIES, Foreign
 from castore.values.resources import Resource, Secret
 
@@ -151,6 +151,7 @@ class Builder:
 
     def __init__(self, source: Source | None = None) -> None:
         self._source = source or Source([], 0)
+        self._tensors = tensors.Rebuilder()
         self._entries: dict[str, registry.Entry] = {}
 
     def build(self, form: Any) -> Any:
@@ -165,12 +166,20 @@ class Builder:
     def _tagged(self, tag: str, form: dict[str, Any]) -> Any:
         if tag in ("error", "changes"):
             return Unbuilt(tag, self._with_buffers(form["v"]))
-        if tag in ("bytes", "bytearray", "str", "ndarray", "tensor"):
+        if tag == "tensor":
+            return self._tensor(form)
+        if tag in ("bytes", "bytearray", "str", "ndarray"):
             return self._binary(tag, form)
         inner = self.build(form["v"])
         if tag in _FROM_CONTENT:
             return _FROM_CONTENT[tag](inner)
+        if tag in tables.BY_TAG:
+            return tables.build(tag, form["class"], inner)
+        if tag in tensors.SMALL_TAGS:
+            return tensors.rebuild_small(tag, inner)
         match tag:
+            case "objects":
+                return arrays.rebuild_objects(form["shape"], inner)
             case "object":
                 return registry.rebuild(self._entry(form), inner)
             case "ordereddict":
@@ -196,20 +205,31 @@ class Builder:
             return [self._with_buffers(item) for item in form]
         if type(form) is not dict:
             return form
-        inner = {key: self._with_buffers(item) for key, item in form.items()}
-        if "$" in form and "size" in form:
-            inner["data"] = b"".join(self._source.take(form["size"]))
-        return inner
+        own = {}
+        if "$" in form and "size" in form:  # before those of the tags inside it
+            own["data"] = b"".join(self._source.take(form["size"]))
+        return {key: self._with_buffers(item) for key, item in form.items()} | own
 
-    def _binary(self, tag: str, form: dict[str, Any]) -> Any:
-        source = self._source
+    def _bytes_of(self, form: dict[str, Any]) -> tuple[Source, int]:
+        """Where a tag's bytes are to be taken from, and how many it has."""
         if "v" in form or "data" in form:
             data = base64.b64decode(form["v"], validate=True) if "v" in form else form["data"]
-            source, size = Source([data], len(data)), len(data)
-        else:
-            source.require(size := form["size"])
-        if tag in ("ndarray", "tensor"):
-            return arrays.rebuild(tag, self.build(form["layout"]), size, source.fill)
+            return Source([data], len(data)), len(data)
+        self._source.require(form["size"])
+        return self._source, form["size"]
+
+    def _tensor(self, form: dict[str, Any]) -> Any:
+        has_bytes = form.keys() & {"v", "size"}
+        source, size = self._bytes_of(form) if has_bytes else (self._source, None)
+        tensor = self._tensors.rebuild(form["layout"], size, source.fill)
+        if "attrs" in form:
+            vars(tensor).update(self.build(form["attrs"]))
+        return tensor
+
+    def _binary(self, tag: str, form: dict[str, Any]) -> Any:
+        source, size = self._bytes_of(form)
+        if tag == "ndarray":
+            return arrays.rebuild(self.build(form["layout"]), size, source.fill)
         data = b"".join(source.take(size))
         if tag == "str":
             return data.decode(errors="surrogatepass")

@@ -12,7 +12,7 @@ from blake3 import blake3
 from castore.errors import Unstorable
 from castore.storage.content.packing import STREAM_MIN_BYTES, Encoded
 from castore.text import is_utf8
-from castore.values import arrays, refusals, registry, scalars
+from castore.values import arrays, refusals, registry, scalars, tables, tensors
 from castore.values.refusals import Refused
 from castore.values.resources import Resource, Secret
 
@@ -40,7 +40,7 @@ def encode(value: object, where: str) -> Encoded:
         return Encoded("json", _json.encode(value))
     if type(value) is Foreign:
         return Encoded(f"serde:{value.type}", value.data)
-    walker = Walker()
+    walker = Walker(ties=True)
     return walker.encoded(walker.run(value, where))
 
 
@@ -55,7 +55,9 @@ def canonical(value: object, where: str) -> bytes:
 class Walker:
     """Turns a value into its form, which is JSON with tags, and gathers the buffers it names."""
 
-    def __init__(self, canonical: bool = False) -> None:
+    def __init__(self, canonical: bool = False, *, ties: bool = False) -> None:
+        """With `ties`, tensors that share memory say so. Each may then depend on those before."""
+        self._ties = tensors.Ties() if ties else None
         self.buffers: list[memoryview] = []
         self._canonical = canonical
         self._open: set[int] = set()
@@ -85,6 +87,8 @@ class Walker:
 
     def encoded(self, form: Any, *, copy: bool = False) -> Encoded:
         """A form with its buffers. Without `copy`, large ones are still the value's own memory."""
+        if self._ties:
+            self._ties.finish()
         text = _json.encode(form)
         if not self.buffers:
             return Encoded("json", text)
@@ -186,10 +190,8 @@ class Walker:
             return form
         if scalar := scalars.BY_TYPE.get(kind):
             return {"$": scalar.tag, "v": self.walk(scalar.encode(value))}
-        if array := arrays.describe(value):
-            return self._array(value, array)
-        if dtype := arrays.describe_dtype(value):
-            return {"$": "dtype", "v": self.walk(dtype)}
+        if form := self._of_library(value):
+            return form
         if entry := registry.member_entry(value):
             return self._object(value, entry)
         return self._unknown(value)
@@ -204,9 +206,54 @@ class Walker:
         take_apart = entry.codec.fields if entry.codec and self._canonical else entry.encode
         return self.walk(take_apart(value))
 
+    def _of_library(self, value: Any) -> dict[str, Any] | None:
+        if tensors.is_tensor(value):
+            return self._tensor(value)
+        if arrays.holds_objects(value):
+            return self._objects(value)
+        if array := arrays.describe(value):
+            return self._array(value, array)
+        if dtype := arrays.describe_dtype(value):
+            return {"$": "dtype", "v": self.walk(dtype)}
+        if small := tensors.describe_small(value):
+            return {"$": small[0], "v": self.walk(small[1])}
+        if table := tables.identify(value):
+            return self._table(value, *table, logical=self._canonical)
+        return None
+
     def _array(self, value: Any, described: arrays.Described) -> dict[str, Any]:
-        tag, layout, data = described
-        return {"$": tag, "layout": self.walk(layout), **self._bytes(data, 64)}
+        layout, data = described
+        return {"$": "ndarray", "layout": self.walk(layout), **self._bytes(data, 64)}
+
+    def _objects(self, array: Any) -> dict[str, Any]:
+        try:
+            return {"$": "objects", "shape": list(array.shape), "v": self._list(array.flat)}
+        except Refused as refused:
+            refused.what += ", in an array of dtype object"
+            raise
+
+    def _tensor(self, tensor: Any) -> dict[str, Any]:
+        layout, ties = tensors.layout_of(tensor), None if self._in_set else self._ties
+        if ties and (number := ties.again(tensor)) is not None:
+            return {"$": "tensor", "layout": layout | {"again": number}}
+        form = {"$": "tensor", "layout": layout}
+        if not self._canonical:
+            layout |= tensors.memory_format(tensor)
+        if not (ties and ties.add(tensor, layout)):
+            form |= self._bytes(tensors.tensor_bytes(tensors.row_major(tensor)), 64)
+        return form | self._tensor_attributes(tensor) if vars(tensor) else form
+
+    def _tensor_attributes(self, tensor: Any) -> dict[str, Any]:
+        try:
+            return {} if self._canonical else {"attrs": self._dict(vars(tensor))}
+        except Refused as refused:
+            refused.path.append(".__dict__")
+            refused.hint += "; `tensor.detach()` has no attributes"
+            raise
+
+    def _table(self, value: Any, family: tables.Family, name: str, logical: bool) -> dict[str, Any]:
+        state = family.take_apart(value, name, logical)
+        return {"$": family.TAG, "class": name, "v": self.walk(state)}
 
     def _unknown(self, value: Any) -> dict[str, Any]:
         raise refusals.of_unknown(value)

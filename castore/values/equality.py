@@ -69,9 +69,16 @@ class _NormalWalker(Walker):
         return super()._compound(value, kind)
 
     def _array(self, value: Any, described: arrays.Described) -> dict[str, Any]:
-        if described.layout.get("fortran"):
-            described = arrays.describe(value.copy(order="C")) or described
+        if described.layout.get("fortran") or value.dtype.names:
+            layout = {key: each for key, each in described.layout.items() if key != "fortran"}
+            described = arrays.Described(layout, arrays.array_bytes(arrays.tidied(value)))
         return super()._array(value, described)
+
+    def _tensor_attributes(self, tensor: Any) -> dict[str, Any]:
+        try:
+            return {"attrs": self.attempt(vars(tensor))}
+        except Refused:  # a library's hook on a parameter is no reason to refuse the call
+            return {}
 
     def _state(self, value: Any, entry: registry.Entry) -> Any:
         if entry.codec in (None, structured.ENUM):

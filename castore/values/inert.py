@@ -81,12 +81,13 @@ def _packed(source: Source) -> Any:
         if "$" not in form or "size" not in form:
             return {key: walk(item) for key, item in form.items()}
         if form["size"] <= 8 * _SHOWN_ITEMS:
-            data = b"".join(source.take(form.pop("size")))
-            return form | {"v": base64.b64encode(data).decode()}
-        whole = blake3()
-        for part in source.take(form["size"]):
-            whole.update(part)
-        return form | {"blake3": whole.hexdigest()}
+            form["v"] = base64.b64encode(b"".join(source.take(form.pop("size")))).decode()
+        else:
+            whole = blake3()
+            for part in source.take(form["size"]):
+                whole.update(part)
+            form["blake3"] = whole.hexdigest()
+        return form | {"attrs": walk(form["attrs"])} if "attrs" in form else form
 
     with well_formed:
         return walk(msgspec.json.decode(source.line()))

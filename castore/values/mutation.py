@@ -112,7 +112,7 @@ class _ChangeWalker(Walker):
     """Names parts by their places, and stores once each new object that is held twice."""
 
     def __init__(self, parts: dict[int, Part], shared: list[Any]) -> None:
-        super().__init__()
+        super().__init__(ties=True)
         self._parts, self._shared = parts, shared
         self._numbers: dict[int, int] = {}  # of the shared objects that have been walked
         self._places: dict[Part, int] = {}

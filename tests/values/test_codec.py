@@ -108,6 +108,7 @@ def through(store, value):
         np.array(["a", "bcd"]),
         np.array(["2026-01-01"], "datetime64[ns]"),
         np.ones(40, [("a", "i4"), ("b", "f8", (2,))]),
+        np.array([["a", None], [1.5, b"b"]], object),
         np.float32(1.5),
         np.bool_(True),
         np.random.default_rng(0).random(1_500_000),
@@ -124,6 +125,7 @@ def test_numpy_arrays(store, array):
         assert back["a"].flags.f_contiguous or not array.flags.f_contiguous
 
 
+@pytest.mark.slow
 def test_a_pytorch_state_dict_and_optimizer(store):
     torch = pytest.importorskip("torch")
 

@@ -117,6 +117,15 @@ def test_layout_and_the_library_of_a_zone_do_not_count():
     assert form({"a": 1, 2: {3, 4}}) == form({2: {4, 3}, "a": 1})
 
 
+def test_the_padding_of_records_does_not_count():
+    padded = np.dtype([("a", "u1"), ("b", "u4")], align=True)
+    clean, dirty = np.zeros(2, padded), np.frombuffer(bytearray(b"?" * 16), padded)
+    dirty["a"], dirty["b"] = 0, 0
+    assert (form(dirty), form(dirty[0])) == (form(clean), form(clean[0]))
+    dirty["b"] = 1
+    assert form(dirty) != form(clean)
+
+
 def test_values_that_a_step_could_tell_apart_differ():
     ordered = collections.OrderedDict
     different = [1, 1.0, True, "1", b"1", [1], (1,), {1}, Decimal(1), np.int64(1), np.array([1])]

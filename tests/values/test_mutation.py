@@ -270,7 +270,7 @@ def test_a_class_with_its_own_codec_is_changed_in_place(encode, decode):
     [
         (lambda rows: rows[0].append(threading.Lock()), r"rows\[0\] .*lock"),
         (lambda rows: rows.append(cyclic()), "rows .*cycle"),
-        (lambda rows: setattr(rows[1], "dtype", "i8"), r"rows\[1\] .*dtype"),
+        (lambda rows: rows[1].resize(1, 2), r"rows\[1\] .*shape was changed"),
         (lambda rows: rows[2].update(b"more"), r"rows\[2\] .*can't change in place"),
     ],
 )
@@ -279,7 +279,7 @@ def test_a_change_that_cannot_be_put_back_is_refused(step, says):
 
     castore.register(type(hashlib.md5()), encode=lambda it: it.digest(), decode=hashlib.md5)
     with pytest.raises(castore.Unstorable, match=f"changed its argument {says}.*\nhint: "):
-        changes_of(step, rows=[[], np.ones(2), hashlib.md5()])
+        changes_of(step, rows=[[], np.ones(2, object), hashlib.md5()])
 
 
 def cyclic():

@@ -4,7 +4,7 @@ from collections import deque
 from types import FunctionType, MethodType, ModuleType
 from typing import Any
 
-from castore.values import arrays, classes
+from castore.values import arrays, classes, registry, tables, tensors
 from castore.values.resources import Resource, Secret
 from castore.values.watching import buffers, containers, objects, owners
 from castore.values.watching.parts import Kind, Part
@@ -12,13 +12,12 @@ from castore.values.watching.parts import Kind, Part
 _OPAQUE, _TUPLE, _LIST = Kind(), containers.Tuple(), containers.Sequence()
 _DICT, _SET, _BYTES = containers.Mapping(), containers.Set(), buffers.Bytes()
 _ARRAY, _TENSOR = buffers.Array(), buffers.Tensor()
+_OBJECTS, _TABLE = containers.ObjectArray(), objects.Table()
 _OBJECT, _ENCODED, _RANDOM = objects.Attributes(), objects.Encodable(), objects.Generator()
 _UNREGISTERED = objects.Attributes()
 
-KINDS = {
-    kind.name: kind
-    for kind in (_TUPLE, _LIST, _DICT, _SET, _BYTES, _ARRAY, _TENSOR, _OBJECT, _ENCODED, _RANDOM)
-}
+_KINDS = (_TUPLE, _LIST, _DICT, _SET, _BYTES, _ARRAY, _OBJECTS, _TENSOR, _TABLE)
+KINDS = {kind.name: kind for kind in (*_KINDS, _OBJECT, _ENCODED, _RANDOM)}
 
 _CONTAINERS: dict[type, Kind] = {
     list: _LIST,
@@ -36,12 +35,16 @@ def _kind_of(value: Any) -> Kind:
     cls = type(value)
     if kind := _CONTAINERS.get(cls):
         return kind
+    if arrays.holds_objects(value):
+        return _OBJECTS
     if arrays.is_array(value):
         return _OPAQUE if value.dtype.hasobject else _ARRAY
-    if arrays.is_dense_tensor(value):
+    if tensors.is_plain(value):
         return _TENSOR
     if classes.class_name(cls) in objects.GENERATORS:
         return _RANDOM
+    if cls not in registry.by_class and (table := tables.identify(value)):
+        return _TABLE if table[1] in table[0].MUTABLE else _OPAQUE
     entry = objects.entry_of(value)
     if entry and not entry.codec:
         return _ENCODED

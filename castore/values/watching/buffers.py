@@ -3,13 +3,12 @@
 An edit has the `blocks` that changed, each as an offset and its bytes, counted in row-major order.
 """
 
-import sys
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 from blake3 import blake3
 
-from castore.values import arrays
+from castore.values import arrays, tensors
 from castore.values.refusals import Refused
 from castore.values.watching.parts import CanStore, Kind, Mismatch, Part
 
@@ -99,6 +98,7 @@ class _Tensor(NamedTuple):
     hashes: list[bytes]
     requires_grad: bool
     grad: Any
+    attributes: dict[str, Any]
 
 
 def _about(tensor: Any) -> list[Any]:
@@ -108,31 +108,31 @@ def _about(tensor: Any) -> list[Any]:
 class Tensor(Kind):
     """An edit also has what it `was`, and any of a new `shape`, `data`, `requires_grad` and `grad`.
 
-    The one step leads to its gradient.
+    A step is `grad` or `__dict__`.
     """
 
     name = "tensor"
     turn = 0
 
     def snapshot(self, value: Any) -> Any:
-        hashes = _hashes(arrays.tensor_bytes(arrays.dense_tensor(value)))
+        hashes = _hashes(tensors.tensor_bytes(tensors.row_major(value)))
         memory, grad = value.untyped_storage().data_ptr(), value.grad if value.is_leaf else None
-        return _Tensor(_about(value), memory, hashes, value.requires_grad, grad)
+        return _Tensor(_about(value), memory, hashes, value.requires_grad, grad, vars(value))
 
     def children(self, snapshot: Any) -> Iterable[tuple[Any, Any]]:
-        return [("grad", snapshot.grad)]
+        return [("grad", snapshot.grad), ("__dict__", snapshot.attributes)]
 
     def child(self, value: Any, step: Any) -> Any:
-        return value.grad
+        return value.grad if step == "grad" else vars(value)
 
     def show(self, step: Any) -> str:
-        return ".grad"
+        return f".{step}"
 
     def edit(self, part: Part, can_store: CanStore) -> Any:
         before, value = part.before, part.value
         edit: dict[str, Any] = {}
         if _about(value) == before.about or self._is_reshaped(value, before):
-            if blocks := _blocks(arrays.tensor_bytes(arrays.dense_tensor(value)), before.hashes):
+            if blocks := _blocks(tensors.tensor_bytes(tensors.row_major(value)), before.hashes):
                 edit["blocks"] = blocks
             if _about(value) != before.about:
                 edit["shape"] = list(value.shape)
@@ -158,12 +158,9 @@ class Tensor(Kind):
         if "shape" in edit:
             value.data = value.data.reshape(edit["shape"])
         if "blocks" in edit:
-            dense = arrays.dense_tensor(value).clone()
-            _patch(arrays.tensor_bytes(dense), edit["blocks"])
-            # An expanded tensor repeats its items, and is written once for each.
-            once = tuple(slice(None if stride else 1) for stride in value.stride())
-            with sys.modules["torch"].inference_mode(value.is_inference()):
-                value.detach()[once].copy_(dense[once])
+            dense = tensors.row_major(value).clone()
+            _patch(tensors.tensor_bytes(dense), edit["blocks"])
+            tensors.overwrite(value, dense)
         if "requires_grad" in edit:
             value.requires_grad_(edit["requires_grad"])
         if "grad" in edit:

@@ -2,6 +2,7 @@
 
 import dataclasses
 import operator
+import sys
 from collections import Counter
 from collections.abc import Iterable
 from contextlib import suppress
@@ -10,7 +11,7 @@ from typing import Any
 
 from castore.errors import Unstorable
 from castore.values.equality import is_atom, normal_form
-from castore.values.refusals import shown
+from castore.values.refusals import Refused, shown
 from castore.values.watching import owners
 from castore.values.watching.fingerprints import fingerprint
 from castore.values.watching.parts import ABSENT, CanStore, Kind, Mismatch, Part, same
@@ -105,6 +106,34 @@ def _merged(present: list[Any], appended: list[Any]) -> list[Any]:
         return present
     seen = set(wanted)
     return appended + [item for item, mark in zip(present, had, strict=True) if mark not in seen]
+
+
+class ObjectArray(Tuple):
+    """A NumPy array of objects. An edit has pairs to `set`, by row-major index, and its `shape`."""
+
+    name = "objects"
+
+    def snapshot(self, value: Any) -> Any:
+        return value.shape, list(value.flat)
+
+    def children(self, snapshot: Any) -> Iterable[tuple[Any, Any]]:
+        return enumerate(snapshot[1])
+
+    def child(self, value: Any, step: Any) -> Any:
+        return value.flat[step]
+
+    def edit(self, part: Part, can_store: CanStore) -> Any:
+        shape, old = part.before
+        if part.value.shape != shape:
+            raise Refused("an array of objects whose shape was changed", "return a new array")
+        changed = [[at, item] for at, item in enumerate(part.value.flat) if not same(old[at], item)]
+        return {"shape": shape, "set": changed} if changed else None
+
+    def apply(self, value: Any, edit: Any, outlived: bool) -> None:
+        if value.shape != edit["shape"]:
+            raise Mismatch(f"its shape is {value.shape}, and was {edit['shape']}")
+        for at, item in edit["set"]:
+            value[sys.modules["numpy"].unravel_index(at, value.shape)] = item
 
 
 class Mapping(Kind):

@@ -5,7 +5,7 @@ from typing import Any
 
 from blake3 import blake3
 
-from castore.values import registry, structured
+from castore.values import registry, structured, tables
 from castore.values.encoding import Walker
 from castore.values.refusals import Refused
 
@@ -32,6 +32,9 @@ def digest(value: object) -> bytes | None:
 
 
 class _CachelessWalker(Walker):
+    def _table(self, value: Any, family: tables.Family, name: str, logical: bool) -> dict[str, Any]:
+        return super()._table(value, family, name, logical=True)
+
     def _state(self, value: Any, entry: registry.Entry) -> Any:
         state = entry.encode(value)
         has_fields = entry.codec not in (None, structured.ENUM)

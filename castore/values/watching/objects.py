@@ -5,12 +5,12 @@ from collections import deque
 from collections.abc import Callable, Iterable
 from typing import Any
 
-from castore.values import arrays, classes, registry
+from castore.values import arrays, classes, registry, tables
 from castore.values.equality import is_atom
 from castore.values.refusals import Refused, is_handle
 from castore.values.watching import owners
 from castore.values.watching.fingerprints import digest
-from castore.values.watching.parts import ABSENT, CanStore, Kind, Part, same
+from castore.values.watching.parts import ABSENT, CanStore, Kind, Mismatch, Part, same
 
 _REFILLED = (list, dict, set, deque, bytearray, array.array)
 
@@ -142,6 +142,31 @@ def _refill(value: Any, wanted: Any) -> None:
     else:
         value.clear()
         (value.extend if isinstance(value, deque) else value.update)(wanted)
+
+
+class Table(Kind):
+    """A frame, a series or a sparse array. An edit is its whole new `state`."""
+
+    name = "table"
+
+    def snapshot(self, value: Any) -> Any:
+        return digest(value)
+
+    def edit(self, part: Part, can_store: CanStore) -> Any:
+        if digest(part.value) == part.before:
+            return None
+        family, name = self._family(part.value)
+        return {"state": family.take_apart(part.value, name, logical=False)}
+
+    def apply(self, value: Any, edit: Any, outlived: bool) -> None:
+        family, name = self._family(value)
+        family.overwrite(value, tables.build(family.TAG, name, edit["state"]))
+
+    def _family(self, value: object) -> tuple[tables.Family, str]:
+        found = tables.identify(value)
+        if found is None:
+            raise Mismatch("it is no table")
+        return found
 
 
 Access = tuple[Callable[[Any], Any], Callable[[Any, Any], Any]]

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from functools import cached_property
 from typing import Any, NamedTuple
 
-from castore.values import arrays
+from castore.values import arrays, tensors
 from castore.values.refusals import Refused
 from castore.values.watching.parts import Mismatch, Part
 
@@ -30,9 +30,9 @@ class Memories:
         return found
 
     def describe(self, value: Any) -> View | None:
-        if arrays.is_array(value) and value.size:
+        if arrays.is_array(value) and value.size and not value.dtype.hasobject:
             return self._of_array(value)
-        if arrays.is_dense_tensor(value) and value.numel() and not value.requires_grad:
+        if tensors.is_plain(value) and value.numel() and not value.requires_grad:
             return self._of_tensor(value)
         return None
 
