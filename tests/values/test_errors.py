@@ -8,6 +8,7 @@ import gc
 import gzip
 import http.server
 import json
+import pickle
 import socket
 import sqlite3
 import ssl
@@ -228,6 +229,14 @@ def test_an_argument_that_cannot_be_stored_prints_as_it_did_and_has_no_other_use
     for use in (bool, lambda lock: lock.locked(), lambda lock: lock == 1):
         with pytest.raises(castore.Unstorable, match="lock"):
             use(back.args[0])
+
+
+def test_an_error_with_lost_values_can_be_sent_to_another_process():
+    (error := ValueError(threading.Lock())).lock = threading.Lock()
+    sent = pickle.loads(pickle.dumps(replayed(error)))
+    assert str(sent) == str(error)
+    with pytest.raises(castore.Unstorable, match="lock"):
+        sent.lock.locked()
 
 
 def test_a_message_made_from_a_lost_attribute_is_the_same(replay):

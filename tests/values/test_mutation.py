@@ -282,6 +282,12 @@ def test_a_change_that_cannot_be_put_back_is_refused(step, says):
         changes_of(step, rows=[[], np.ones(2, object), hashlib.md5()])
 
 
+@pytest.mark.parametrize("keys", [{float("nan")}, {(1, float("nan")): 2}])
+def test_removing_a_key_that_equals_nothing_is_refused(keys):
+    with pytest.raises(castore.Unstorable, match=r"argument keys .*NaN"):
+        changes_of(lambda keys: keys.clear(), keys=keys.copy())
+
+
 def cyclic():
     (loop := []).append(loop)
     return loop

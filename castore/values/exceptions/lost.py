@@ -20,6 +20,9 @@ class Lost:
     def __repr__(self) -> str:
         return self._castore_lost[2]
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Lost, self._castore_lost  # so that the error can leave a worker process
+
     def __getattr__(self, name: str) -> Any:
         if name.startswith(("__", "_castore")):
             raise AttributeError(name)

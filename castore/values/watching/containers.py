@@ -27,6 +27,15 @@ def is_frozen(value: Any) -> bool:
     return is_atom(value)
 
 
+def _require_findable(keys: Iterable[Any]) -> None:
+    """A replay finds an old key by comparing, and NaN equals nothing."""
+    for key in keys:
+        if isinstance(key, tuple | frozenset):
+            _require_findable(key)
+        elif is_atom(key) and key != key:
+            raise Refused("a key that is NaN", "use None for a missing key")
+
+
 class Tuple(Kind):
     name = "tuple"
 
@@ -186,6 +195,7 @@ class Mapping(Kind):
             else:
                 changed.append([key, item])
         edit = {"delete": gone, "set": changed, "to_end": _moved([*kept], [*new])}
+        _require_findable([*gone, *(key for key, _ in changed if key in kept), *edit["to_end"]])
         return {name: items for name, items in edit.items() if items} or None
 
     def apply(self, value: Any, edit: Any, outlived: bool) -> None:
@@ -231,6 +241,7 @@ class Set(Kind):
             "discard": [member for key, member in old.items() if key not in new],
             "add": [member for key, member in new.items() if key not in old],
         }
+        _require_findable(edit["discard"])
         return edit if any(edit.values()) else None
 
     def apply(self, value: Any, edit: Any, outlived: bool) -> None:
