@@ -74,9 +74,14 @@ def cancelled(work, point):
     async def counted(coroutine):
         return await counting(coroutine)
 
+    def counting_task(loop, coroutine, **options):
+        task = asyncio.Task(counted(coroutine), loop=loop, **options)
+        task.add_done_callback(lambda _: coroutine.close())  # it may be cancelled before it starts
+        return task
+
     async def main():
         loop = asyncio.get_running_loop()
-        loop.set_task_factory(lambda loop, c, **k: asyncio.Task(counted(c), loop=loop, **k))
+        loop.set_task_factory(counting_task)
         top.append(asyncio.ensure_future(work()))
         (outcome,) = await asyncio.gather(top[0], return_exceptions=True)
         loop.set_task_factory(None)

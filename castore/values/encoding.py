@@ -3,7 +3,7 @@
 import base64
 import math
 from collections import Counter, OrderedDict, defaultdict, deque
-from collections.abc import Iterable
+from collections.abc import Generator, Iterable
 from typing import Any, NamedTuple
 
 import msgspec
@@ -23,6 +23,14 @@ DEFAULT_FACTORIES = {factory.__name__: factory for factory in (list, dict, set, 
 _BUFFER_MIN_BYTES = 1024
 _json = msgspec.json.Encoder()
 sorted_json = msgspec.json.Encoder(order="sorted")
+
+
+class Nothing(list[Any]):
+    """An empty list that may be awaited: in a coroutine, a map over no items may be either kind."""
+
+    def __await__(self) -> Generator[None, None, list[Any]]:
+        yield from ()
+        return []
 
 
 class Foreign(NamedTuple):
@@ -136,7 +144,7 @@ class Walker:
         """The form of anything that JSON has no literal for."""
         if kind is dict:
             return self._dict(value)
-        return self._list(value) if kind is list else self._tagged(value, kind)
+        return self._list(value) if kind is list or kind is Nothing else self._tagged(value, kind)
 
     def _count(self, items: int) -> None:
         self._items += items

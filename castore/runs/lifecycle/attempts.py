@@ -41,6 +41,7 @@ class Attempt:
         resources.holder.set(self.holder)
         claims.held.set((*claims.held.get(), *filter(None, [self.run.lease])))
         position.current.set(position.Position(self.scope))
+        position.last_call.set("")
 
     def arguments(self) -> Arguments:
         def read(log: Log) -> Arguments:

@@ -60,8 +60,8 @@ async def _wait(
             await ticket.wait()
             return cancel
         except asyncio.CancelledError as error:
-            if call.scope.parked and not call.run.is_interrupted():
-                raise  # a task group is unwinding for a gate: let the work end by itself
+            if Turnstile.of(call.run).is_parking and not call.run.is_interrupted():
+                raise  # the work may end by itself, and be recorded
             cancel = error
             on_cancel()
 

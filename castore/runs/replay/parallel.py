@@ -6,7 +6,6 @@ from collections.abc import (
     Awaitable,
     Callable,
     Coroutine,
-    Generator,
     Iterable,
     Iterator,
     MappingView,
@@ -23,6 +22,7 @@ from castore.schema import records as r
 from castore.storage import config
 from castore.text import shorten
 from castore.values import equality
+from castore.values.encoding import Nothing
 
 T = TypeVar("T")
 U = TypeVar("U")
@@ -48,14 +48,6 @@ def map(function: Callable[[Any], Any], items: Iterable[Any], *, workers: int = 
     _in_threads(fan)
     # A lambda or a plain decorator shows that it is async only in what it gives.
     return _in_tasks(fan, fan.begun.pop) if fan.begun else fan.finish()
-
-
-class Nothing(list[Any]):
-    """A map over no items, in a coroutine: nothing shows whether it is to be awaited."""
-
-    def __await__(self) -> Generator[None, None, list[Any]]:
-        yield from ()
-        return []
 
 
 class _Fan:

@@ -28,6 +28,7 @@ class Position(NamedTuple):
 
 
 current: ContextVar[Position | None] = ContextVar("castore_position", default=None)
+last_call: ContextVar[str] = ContextVar("castore_last_call")  # the slot of this task's latest
 
 
 class at:

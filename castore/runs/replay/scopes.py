@@ -73,6 +73,8 @@ class Scope:
                     break
             self._numbers[stem + mark, code] = number
             run.used.add(slot)
+        if position.running_loop():
+            position.last_call.set(slot)
         return slot
 
     def _is_anothers(self, slot: str, name: str, code: str) -> bool:
@@ -108,6 +110,8 @@ class Scope:
 
     def park(self, caller: Any) -> Parked:
         self.parked.append(caller)
+        if turnstile := self.run.turnstiles.get(position.running_loop()):
+            turnstile.park()
         return Parked()
 
     def confirm(self, slot: str, name: str) -> None:

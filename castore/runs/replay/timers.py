@@ -1,11 +1,14 @@
 """An async handler's own timers, as set by `asyncio.sleep`, `wait_for` and `timeout`.
 
 Each is taken over, so that it rings when the turnstile says. It is named for the last call that
-ended before it was set, and a count: `fetch#2+1`.
+its task made before setting it, and a count: `fetch#2+1`.
 """
 
+from collections import Counter
 from collections.abc import Callable, Iterable
 from typing import Any
+
+from castore.runs.replay import position
 
 
 class Timer:
@@ -45,11 +48,8 @@ class Timers:
     def __init__(self, is_handlers: Callable[[Any], bool], on_due: Callable[[Timer], None]) -> None:
         self._is_handlers, self._on_due = is_handlers, on_due
         self._set: dict[str, Timer] = {}
-        self._after, self._count = "", 0
+        self._counts: Counter[str] = Counter()
         self._is_released = False
-
-    def count_from(self, slot: str) -> None:
-        self._after, self._count = slot, 0
 
     def adopt(self, handles: Iterable[Any]) -> None:
         new = [
@@ -60,8 +60,8 @@ class Timers:
         if new and not self._is_released:
             self._set = {id: timer for id, timer in self._set.items() if timer.is_set}
             for handle in sorted(new):
-                self._count += 1
-                timer = Timer(f"{self._after}+{self._count}", handle, self._on_due)
+                self._counts[after := handle._context.get(position.last_call, "")] += 1
+                timer = Timer(f"{after}+{self._counts[after]}", handle, self._on_due)
                 self._set[timer.id] = timer
 
     def ring(self, id: str) -> bool:

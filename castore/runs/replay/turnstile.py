@@ -76,6 +76,7 @@ class Turnstile:
         self._ticks, self._is_ticking = 0, False
         self._patience: asyncio.TimerHandle | None = None
         self._is_patient = True
+        self.is_parking = False
         self.kick()
 
     @classmethod
@@ -117,6 +118,11 @@ class Turnstile:
     def when_still(self, callback: Callable[[], None]) -> None:
         self._when_still.append(callback)
         self.kick()
+
+    def park(self) -> None:
+        """Until the handler is still, a cancel is only a task group unwinding for the gate."""
+        self.is_parking = True
+        self.when_still(lambda: setattr(self, "is_parking", False))
 
     def stamp(self, record: r.Call, *, durable: bool = True) -> None:
         """Note in a sync call's record the timers that led to it."""
@@ -212,8 +218,6 @@ class Turnstile:
     def _give_floor(self, ticket: Ticket) -> bool:
         if not ticket.is_gone:
             self._floor = ticket
-            if ticket.slot:
-                self._timers.count_from(ticket.slot)
             ticket.let_in()
         return not ticket.is_gone
 
