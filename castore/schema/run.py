@@ -60,7 +60,6 @@ class Step(Call, tag="step"):
     awaited: bool = False
     dropped: bool = False
     cancelled: bool = False
-    shares: list[str] = []
     unrepeatable: str = ""
 
 

@@ -186,7 +186,8 @@ class _Live:
                     await to_the_end(call.start) if call.start_waits else call.start()
                 with call:
                     awaitable, begun = work() if begun is None else begun, None
-                    return await awaitable
+                    is_watched = call.changes.arguments and not self._is_large
+                    return await (call.changes.during(awaitable) if is_watched else awaitable)
             except Exception as error:
                 if not call.has_begun or (delay_s := call.retry_delay(error)) is None:
                     raise

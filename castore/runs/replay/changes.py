@@ -1,7 +1,13 @@
-"""Recording what a step changes in its arguments, and putting it back."""
+"""Recording what a step changes in its arguments, and putting it back.
 
+Steps that are under way together may share an argument. A change is surely one step's own only if
+it was made all at once, after that step's last await, with no other change outstanding.
+"""
+
+import time
+import types
 import warnings
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable, Generator, Iterator
 from functools import partial
 from typing import Any
 
@@ -16,6 +22,8 @@ from castore.text import command, quoted, storable
 from castore.values import equality, mutation
 
 KEY = "changes"
+
+_QUICK_S = 0.005  # arguments that take longer to look at are not looked at for every await
 
 
 def digest_of(encoded: Encoded) -> str:
@@ -33,11 +41,49 @@ class Changes:
         self.arguments = {k: v for k, v in arguments.items() if type(v) not in equality.ATOMS}
         self.encoded: dict[str, Encoded] = {}
         self._watch: mutation.Watch | None = None
-        self._loop = position.running_loop() if self.arguments else None
+        self._is_clean = False  # whether nothing had changed when the step last went on
+        self._is_quick = True
+        self._met_changes = False  # of another step's, when it began
+        self._loop: object = None
 
     def watch(self) -> None:
         if self.arguments:
+            self._loop = position.running_loop()
+            oldest = next(self._sharers(), None)
+            self._met_changes = bool(oldest and not (self._loop and oldest[1]._is_unchanged()))
             self._watch = mutation.Watch(self.arguments)
+
+    def _is_unchanged(self) -> bool:
+        started = time.thread_time()
+        try:
+            return self._is_quick and self._watch is not None and self._watch.changes() is None
+        except Unstorable:
+            return False
+        finally:
+            self._is_quick &= time.thread_time() - started < _QUICK_S
+
+    def _sharers(self) -> Iterator[tuple[str, "Changes"]]:
+        ours = set(map(id, self.arguments.values()))
+        for slot, call in list(self._run.in_flight.items()):
+            other = call.changes
+            if other is not self and other._watch and ours & set(map(id, other.arguments.values())):
+                yield slot, other
+
+    @types.coroutine
+    def during(self, awaitable: Awaitable[Any]) -> Generator[Any, Any, Any]:
+        """Await an async step's work, and look at its arguments each time that it goes on."""
+        steps: Any = awaitable.__await__() if hasattr(awaitable, "__await__") else awaitable
+        resume, given = steps.send, None
+        while True:
+            self._is_clean = len(self._run.in_flight) > 1 and self._is_unchanged()
+            try:
+                awaited = resume(given)
+            except StopIteration as stop:
+                return stop.value
+            try:
+                resume, given = steps.send, (yield awaited)
+            except BaseException as error:
+                resume, given = steps.throw, error
 
     def collect(self, record: r.Step) -> None:
         """Once the work is over. A change that can't be put back is noted in the record."""
@@ -45,7 +91,7 @@ class Changes:
         try:
             if watch is None or (encoded := watch.changes()) is None:
                 return
-            record.shares = self._share(record.slot)
+            self._require_own()
         except Unstorable as error:
             record.unrepeatable = storable(error.message)
             what = f"thread {self._run.name!r} can't be resumed past {record.slot!r}: {error}"
@@ -54,24 +100,14 @@ class Changes:
         self.encoded = {KEY: encoded}
         self._note(partial(digest_of, encoded))
 
-    def _share(self, slot: str) -> list[str]:
-        """The first of several steps to end takes all that they have changed so far."""
-        ours = set(map(id, self.arguments.values()))
-        others = {
-            other: call.changes
-            for other, call in list(self._run.in_flight.items())
-            if other != slot
-            and call.changes._watch
-            and ours & set(map(id, call.changes.arguments.values()))
-        }
-        for other, changes in others.items():
-            if not self._loop or changes._loop is not self._loop:
+    def _require_own(self) -> None:
+        for slot, other in self._sharers():
+            if self._met_changes or not self._is_clean or other._loop is not self._loop:
                 raise Unstorable(
-                    f"the step changed an argument that {other!r} was using in another thread",
+                    f"an argument that {slot!r} also had was changed, by one of the two",
                     hint="return the change as the step's result, and make it in the handler",
                 )
-            changes.watch()
-        return list(others)
+            other._watch = mutation.Watch(other.arguments)
 
     def put_back(self, record: r.Step) -> None:
         run, slot = self._run, record.slot
@@ -79,10 +115,6 @@ class Changes:
             raise self._refusal(slot, record.unrepeatable)
         if KEY not in record.values:
             return
-        if lost := [other for other in record.shares if other not in run.recorded]:
-            raise self._refusal(
-                slot, f"{lost[0]!r} was changing the same argument, and never ended"
-            )
         digest = run.digest_of(slot, KEY)
         if not self._has_happened(digest):
             try:

@@ -44,6 +44,7 @@ class Run:
         self.root, self.lease = root, lease
         self._log = weakref.ref(log)  # only the store's budget keeps a manifest open
         self._generation = log.generation
+        self.may_be_old = bool(log.generation or log.header.format == 1)  # of the first release
         self.state = log.state  # as this attempt last saw it
         self.name, self.id = log.name, log.header.id
         self.attempt = log.state.attempt

@@ -55,7 +55,8 @@ class Scope:
         known = self.run.stems
         found = known.get((self.prefix, name, digests.spelled))
         found = found or known.get((self.prefix, name, digests.alike))
-        return found or f"{escaped(name)}@{digests.spelled[:12]}"
+        digest = digests.spelled if self.run.may_be_old else digests.alike
+        return found or f"{escaped(name)}@{digest[:12]}"
 
     def slot(self, stem: str, name: str = "", code: str = "", mark: str = "#") -> str:
         """Take the first slot that is free, and holds no record of another function."""

@@ -76,7 +76,7 @@ class Turnstile:
         self._ticks, self._is_ticking = 0, False
         self._patience: asyncio.TimerHandle | None = None
         self._is_patient = True
-        self.is_parking = False
+        self.is_parking = self.is_closed = False
         self.kick()
 
     @classmethod
@@ -142,8 +142,10 @@ class Turnstile:
     def close(self) -> None:
         """Timers that outlive the attempt go by the clock again."""
         self._timers.release()
+        self.is_closed = True
         if self._patience:
             self._patience.cancel()
+        self.kick()
 
     # Letting things in.
 
@@ -247,6 +249,8 @@ class Turnstile:
         The handler may be waiting for something of its own, such as a thread. The first time, that
         took less than the later step did. After so long, the code is taken to have changed.
         """
+        if self.is_closed:
+            return False
         if self._is_patient and not self._patience:
             later = (self._records[slot] for slot in self._replays)
             work_s = min(each.work_s if isinstance(each, r.Step) else 0 for each in later)

@@ -1,0 +1,168 @@
+"""Running a generated handler to its end through one kind of interruption, and comparing."""
+
+import ast
+import asyncio
+import contextlib
+import json
+import os
+import random
+import signal
+import tempfile
+import traceback
+from collections import Counter
+from pathlib import Path
+
+import castore
+from tests.helpers import die
+from tests.programs.world import Flake, World
+from tests.programs.writing import Writer
+
+BOUNDARIES = ("step", "ask", "answer", "intent", "patch", "fail")
+SCRATCH = "/dev/shm" if os.path.isdir("/dev/shm") else None
+
+
+class Trial:
+    """Each attempt is stopped at the first point that no earlier one reached.
+
+    A point is the start of a step, or the moment after a record is durable. With `unwind_at`, the
+    run is also cancelled, to unwind, as that step does its work.
+    """
+
+    def __init__(self, program, folder, how, unwind_at=None):
+        self.program, self.how, self.unwind_at = program, how, unwind_at
+        self.root = tempfile.mkdtemp(dir=folder)
+        self.store, self.world = castore.Store(self.root), World(f"{self.root}/world")
+        exec(program.source, names := self.world.names(program.is_async))
+        self.job = castore.handler("job", retry=castore.Retry(attempts=10_000))(names["job"])
+        self.manifest, self.stops = Path(self.root, "bonds/threads/t/manifest.jsonl"), 0
+        self.is_real = how == "kill" and program.seed % 10 == 0
+        with contextlib.closing(self.world):
+            self.result = self._finish()
+            self.effects = Counter(self.world.lines("effect"))
+        self._check()
+
+    def _finish(self):
+        done = set()
+        for _ in range(400):
+            started = len(self.world.lines("start"))
+            self._in_child(self._attempt) if self.is_real else self._attempt()
+            again = done & set(self.world.lines("start")[started:])
+            assert not again, f"recorded steps ran again: {again}"
+            self.records = [json.loads(line) for line in self.manifest.read_bytes().splitlines()]
+            done = {r["slot"] for r in self.records if r["kind"] == "step" and "error" not in r}
+            status = next(r["status"] for r in reversed(self.records) if "status" in r)
+            if status in ("done", "cancelled"):
+                return status == "done" and self.store.thread("t").result()
+            if status not in ("running", "pending", "failed"):
+                self._operate(self.store.thread("t"))
+        raise AssertionError("it never ends")
+
+    def _operate(self, thread):
+        """Do what people would: answer, and say whether a `once` step happened."""
+        for question in thread.questions:
+            thread.answer(question.id, f"{question.name} {question.payload}")
+        about = thread.info()
+        assert about.status != "stalled", about.traceback or about.cause
+        if about.status == "held":
+            paid = any(each.startswith(f"({about.step!r},") for each in self.world.lines("effect"))
+            thread.resolve("paid", step=about.step) if paid else thread.retry(step=about.step)
+
+    def _in_child(self, work):
+        if not (pid := os.fork()):
+            try:
+                work()
+                os._exit(0)
+            except BaseException:
+                traceback.print_exc()
+                os._exit(1)
+        code = os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
+        assert code in (0, -signal.SIGKILL)
+        self.stops += bool(code)
+
+    def _attempt(self):
+        store, stopped, self._cut = self.store, [], {}
+        store._root.logs.clear()
+
+        def stop():
+            if not stopped and self.how:
+                stopped.append(True)
+                self.stops += 1
+                {"kill": self._kill, "ctrl-c": self._press, "cancel": self._cancel}[self.how]()
+
+        def committed(record):
+            if record.kind in BOUNDARIES:
+                self.world.reach(f"{record.kind} {getattr(record, 'slot', None) or record.step}")
+
+        def began(slot):
+            if slot == self.unwind_at:
+                castore.Store(self.root).thread("t").cancel(unwind=True)
+
+        self.world.at_effect = began
+        store._root.on_commit, self.world.at_new_point = committed, stop
+        expected = (castore.Waiting, castore.Held, castore.Cancelled, Flake)
+        with contextlib.suppress(*expected, KeyboardInterrupt, asyncio.CancelledError):
+            try:
+                if self.how == "cancel":
+                    asyncio.run(self._arun(store))
+                else:
+                    store.run(self.job, thread="t")
+            finally:
+                stopped.append(True)
+        store._root.on_commit = None
+        store._root.logs.clear()
+        for path, size in self._cut.items():
+            os.truncate(path, path.read_bytes().rfind(b"\n", 0, size) + 1)
+
+    def _kill(self):
+        """A fork costs more than an attempt, so one program in ten is really killed. The others
+        are stopped, and then all that they wrote after this moment is cut off."""
+        if self.is_real:
+            die()
+        self._cut = {
+            path: path.stat().st_size for path in (self.manifest, Path(self.root, "world"))
+        }
+        self._press()
+
+    def _press(self):
+        signal.raise_signal(signal.SIGINT)
+
+    async def _arun(self, store):
+        loop, task = asyncio.get_running_loop(), asyncio.current_task()
+        self._cancel = lambda: loop.call_soon_threadsafe(task.cancel)
+        await store.arun(self.job, thread="t")
+
+    _cancel = None
+
+    def require_same(self, whole):
+        assert self.result == whole.result, f"{self.how}: {self.result} is not {whole.result}"
+        odd = self.effects.keys() ^ whole.effects.keys()
+        assert not odd, f"{self.how}: these effects differ: {odd}"
+        return self.stops
+
+    def _check(self):
+        for effect, count in self.effects.items():
+            assert count == 1 or "pay" not in effect, f"{effect} happened {count} times"
+        failures = {
+            each["error"]["type"].rpartition(".")[2]
+            for each in self.records
+            if each["kind"] == "fail"
+        }
+        assert failures <= {"Flake", *["WorkerDied"] * (self.how == "kill")}, failures
+
+
+def compare(seed):
+    """Returns counts of what was tried. Raises AssertionError if a resume gives anything else."""
+    program = Writer(seed)
+    counts = Counter(programs=1)
+    with tempfile.TemporaryDirectory(dir=SCRATCH) as folder:
+        whole = Trial(program, folder, None)
+        for how in ("kill", "ctrl-c", *["cancel"] * program.is_async):
+            counts[how] += Trial(program, folder, how).require_same(whole)
+        # Where a cancel lands is a matter of timing, unless the run does one thing at a time.
+        if whole.effects and seed % 4 == 0:
+            slot = ast.literal_eval(random.Random(seed).choice(sorted(whole.effects)))[0]
+            killed = Trial(program, folder, "kill", slot)
+            counts["unwind"] += killed.stops
+            if program.is_sequential:
+                killed.require_same(Trial(program, folder, None, slot))
+    return counts

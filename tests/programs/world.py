@@ -1,0 +1,218 @@
+"""The steps that generated handlers call, and the record of what they really did."""
+
+import asyncio
+import dataclasses
+import functools
+import os
+import random
+import subprocess
+import zlib
+
+import castore
+
+
+class Flake(Exception):
+    """Nothing catches this, so the attempt fails and the step runs again."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Frozen(Exception):
+    code: int
+
+
+class Slotted(Exception):
+    __slots__ = ("code",)
+
+
+REFUSALS = (LookupError, OSError, Frozen, Slotted, subprocess.CalledProcessError)
+
+
+def refusal(kind, number):
+    if kind == 0:
+        try:
+            raise TimeoutError(number)
+        except TimeoutError as cause:
+            raise KeyError(number) from cause
+    error = [Frozen(number), Slotted(), OSError(2, "gone", f"f{number}")][kind - 1 : kind]
+    error = error[0] if error else subprocess.CalledProcessError(number, ["x"], output=b"said")
+    if kind == 2:
+        error.code = number
+        error.add_note("a note")
+    raise error
+
+
+def about(error):
+    if not isinstance(error, BaseException):
+        return error
+    fields = [getattr(error, name, None) for name in ("code", "filename", "output", "__notes__")]
+    inner = [*getattr(error, "exceptions", ()), error.__cause__]
+    return repr([type(error).__name__, fields, [about(each) for each in inner]])
+
+
+def digest(log):
+    return zlib.crc32(repr(log).encode())
+
+
+def spelled_or_not():
+    return random.SystemRandom().choice([{}, {"more": None}])
+
+
+def some_set():
+    """Its order follows that of insertion, as a set of strings follows the process."""
+    return set(random.SystemRandom().sample([0, 8, 16], 3))
+
+
+async def wrapped(work, depth):
+    for _ in range(depth):
+        work = asyncio.wait_for(work, 600)
+    return await work
+
+
+async def wrapped_call(call):
+    return await call()
+
+
+async def limited(semaphore, call):
+    async with semaphore:
+        return await call()
+
+
+async def then(first, last):
+    try:
+        await first()
+    finally:
+        await last()
+
+
+class World:
+    """What outlives a process is in a file: each effect, and each point that has been reached."""
+
+    def __init__(self, path):
+        self._fd = os.open(path, os.O_RDWR | os.O_CREAT | os.O_APPEND)
+        self.at_new_point = self.at_effect = lambda *_: None
+
+    def close(self):
+        os.close(self._fd)
+
+    def lines(self, kind):
+        text = os.pread(self._fd, 2**22, 0).decode()
+        return [line.split(" ", 1)[1] for line in text.splitlines() if line.startswith(f"{kind} ")]
+
+    def note(self, kind, text):
+        os.write(self._fd, f"{kind} {text}\n".encode())
+
+    def is_first(self, what):
+        if first := what not in self.lines("first"):
+            self.note("first", what)
+        return first
+
+    def reach(self, point):
+        if self.is_first(point):
+            self.at_new_point()
+
+    def _begin(self):
+        slot = castore.current_run().step
+        self.note("start", slot)
+        self.reach(f"in {slot}")
+
+    def _do(self, *call):
+        self.note("effect", repr((castore.current_run().step, *call)))
+        self.at_effect(castore.current_run().step)
+        return digest(call)
+
+    def names(self, is_async):
+        """The globals of a generated handler."""
+        world = self
+
+        def step(function=None, *, hidden=False, **options):
+            if function is None:
+                return functools.partial(step, hidden=hidden, **options)
+
+            @functools.wraps(function)
+            def sync(*args, **kwargs):
+                world._begin()
+                return function(*args, **kwargs)
+
+            @functools.wraps(function)
+            async def not_sync(*args, **kwargs):
+                world._begin()
+                for _ in range(random.SystemRandom().randrange(12)):  # so that orders vary
+                    await asyncio.sleep(0)
+                return function(*args, **kwargs)
+
+            chosen = not_sync if is_async else sync
+            plain = functools.wraps(function)(lambda *args, **kwargs: chosen(*args, **kwargs))
+            return castore.step(**options)(plain if hidden else chosen)
+
+        @step
+        def work(number, seen, more=None):
+            return world._do(number, seen, more)
+
+        @step(hidden=True)
+        def logged(number, seen):
+            return world._do(number, seen)
+
+        class Shop:
+            def __init__(self):
+                self.client = os
+
+            @step
+            def work(self, number, seen):
+                return world._do(number, seen)
+
+        @step(once=True)
+        def pay(number, seen):
+            world._do(number, seen)
+            return "paid"
+
+        @step
+        def poll(number):
+            return world._do(number)
+
+        @step
+        def flaky(number, seen):
+            if world.is_first(f"flake {number} {seen}"):
+                raise Flake
+            return world._do(number, seen)
+
+        def change(number, seen, rows, how):
+            if how == "set":
+                rows[number] = seen
+            elif how == "sort":
+                rows.sort(key=repr, reverse=True)
+            else:
+                (rows[-1] if how == "nest" and rows else rows).append([number])
+            world._do(number, seen)
+
+        @step
+        def refuse(number, seen, rows, kind):
+            refusal(kind, number)
+
+        @step
+        def change_and_refuse(number, seen, rows, kind):
+            rows.append([-number])
+            refusal(kind, number)
+
+        @castore.step
+        async def hang(number, seen):
+            world._begin()
+            await asyncio.Event().wait()
+
+        @castore.step
+        async def work_after(number, seen, event):
+            world._begin()
+            await event.event.wait()
+            return world._do(number, seen)
+
+        steps = {"change": step(change), "key": Key}
+        return globals() | locals() | steps
+
+
+class Key:
+    """Hands a step an event, which is no part of what tells one call from another."""
+
+    def __init__(self, event):
+        self.event = event
+
+
+castore.register(Key, encode=lambda key: None, decode=Key)

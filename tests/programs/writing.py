@@ -1,0 +1,193 @@
+"""Writing a handler's source from a seed.
+
+Each piece of it keeps a `log` of what it has seen, and hands a digest of that to its next step. So
+a replay that sees anything else calls a step with other arguments, or ends with another result.
+
+A race has a fixed winner when its steps really run, since the loser waits until the race is over.
+In a replay both are there at once, and only the recorded order can tell them apart.
+"""
+
+import itertools
+import random
+from textwrap import indent
+
+
+class Writer:
+    """To add a construct, give it a method whose name is in SYNC or ASYNC."""
+
+    SYNC = "step step once mutate alike fail fail_in_map cleanup cleanup loop branch map map_set"
+    SYNC += " gate flaky patched"
+    ASYNC = "gather gather gather_errors race race timeout late_timeout wait_timeout group"
+    ASYNC += " group_fails poll share semaphore"
+
+    def __init__(self, seed):
+        self.rng, self.ids = random.Random(seed), itertools.count(1)
+        self.seed, self.is_async = seed, seed % 3 > 0
+        self.is_sequential = True  # whether it does one thing at a time
+        self.used = set()
+        self.a, self.wait = ("async ", "await ") if self.is_async else ("", "")
+        body = self.block(2, frozenset(), self.rng.randint(1, 3))
+        self.source = f"{self.a}def job():\n" + indent(
+            f"log, rows = [], []\n{body}return log, rows\n", "    "
+        )
+
+    def block(self, depth, banned, count=None):
+        kinds = self.SYNC.split() + self.ASYNC.split() * self.is_async
+        kinds = [k for k in kinds if k not in banned and (depth or k in ("step", "mutate", "fail"))]
+        chosen = self.rng.choices(kinds, k=count or self.rng.choice([1, 1, 1, 2]))
+        self.used.update(chosen)
+        return "".join(getattr(self, kind)(depth - 1, banned) for kind in chosen)
+
+    def inner(self, depth, banned):
+        return indent(self.block(depth, banned), "    ")
+
+    def call(self, step, *more):
+        return f"{step}({', '.join([str(next(self.ids)), 'digest(log)', *more])})"
+
+    def function(self, depth, banned):
+        """The name and source of a branch that has a log of its own."""
+        self.is_sequential = False
+        name, body = f"branch{next(self.ids)}", self.inner(depth, banned)
+        return name, f"{self.a}def {name}(log):\n    rows = []\n{body}    return log, rows\n"
+
+    def step(self, depth, banned):
+        step = self.rng.choice(["work", "Shop().work", "logged"])
+        return f"log.append({self.wait}{self.call(step)})\n"
+
+    def once(self, depth, banned):
+        return f"log.append({self.wait}{self.call('pay')})\n"
+
+    def flaky(self, depth, banned):
+        return f"log.append({self.wait}{self.call('flaky')})\n"
+
+    def mutate(self, depth, banned):
+        how = self.rng.choice(["append", "nest", "sort"])
+        return f"{self.wait}{self.call('change', 'rows', repr(how))}\nlog.append(repr(rows))\n"
+
+    def alike(self, depth, banned):
+        return f"log.append({self.wait}{self.call('work', '**spelled_or_not()')})\n"
+
+    def patched(self, depth, banned):
+        return f"log.append(castore.patched('p{next(self.ids)}'))\n"
+
+    def gate(self, depth, banned):
+        return f"log.append(castore.ask('g{next(self.ids)}', digest(log)))\n"
+
+    def caught(self, call):
+        return f"try:\n    {call}\nexcept REFUSALS as error:\n    log.append(about(error))\n"
+
+    def fail(self, depth, banned):
+        step = self.rng.choice(["refuse", "refuse", "change_and_refuse"])
+        call = self.call(step, "rows", str(self.rng.randrange(5)))
+        return self.caught(self.wait + call)
+
+    def fail_in_map(self, depth, banned):
+        self.is_sequential = False
+        call = f"castore.map(lambda n: {self.call('refuse', '[]', 'n')}, [0, 3])"
+        return self.caught(self.wait + call)
+
+    def cleanup(self, depth, banned):
+        number, banned = next(self.ids), banned | {"flaky"}  # a cleanup makes a failure final
+        body, last = self.inner(depth, banned), self.call("work")
+        return f"try:\n{body}    log.append({number})\nfinally:\n    {self.wait}{last}\n"
+
+    def loop(self, depth, banned):
+        return f"for n in range(2):\n    log.append(n)\n{self.inner(depth, banned)}"
+
+    def branch(self, depth, banned):
+        return f"if digest(log) % 2:\n{self.inner(depth, banned)}else:\n{self.inner(depth, banned)}"
+
+    def map(self, depth, banned):
+        name, source = self.function(depth, banned)
+        items, workers = "[[digest(log), n] for n in range(2)]", self.rng.choice([1, 2])
+        return f"{source}log.append({self.wait}castore.map({name}, {items}, workers={workers}))\n"
+
+    def map_set(self, depth, banned):
+        self.is_sequential = False
+        return (
+            f"log.append({self.wait}castore.map(lambda n: {self.call('work', 'n')}, some_set()))\n"
+        )
+
+    def branches(self, depth, banned):
+        made = [self.function(depth, banned) for _ in range(2)]
+        return "".join(source for _, source in made), [f"{name}([digest(log)])" for name, _ in made]
+
+    def gather(self, depth, banned):
+        source, calls = self.branches(depth, banned)
+        return (
+            f"{source}log.append(await asyncio.gather({', '.join(calls)}, {self.call('work')}))\n"
+        )
+
+    def gather_errors(self, depth, banned):
+        self.is_sequential = False
+        calls = f"{self.call('refuse', '[]', '0')}, {self.call('work')}, return_exceptions=True"
+        return f"log.append([about(each) for each in await asyncio.gather({calls})])\n"
+
+    def semaphore(self, depth, banned):
+        self.is_sequential = False
+        step = "work" if "flaky" in banned else "flaky"
+        calls = (
+            f"limited(one, lambda: {self.call(step)}), limited(one, lambda: {self.call('work')})"
+        )
+        return f"one = asyncio.Semaphore()\nlog.append(await asyncio.gather({calls}))\n"
+
+    def group(self, depth, banned):
+        # Only steps and gates: a step that a parking group has cancelled is left to end by itself.
+        simple = banned | set(self.ASYNC.split()) | {"flaky", "once"}
+        source, calls = self.branches(depth, simple)
+        tasks = ", ".join(f"group.create_task({call})" for call in calls)
+        source += f"async with asyncio.TaskGroup() as group:\n    tasks = [{tasks}]\n"
+        return source + "log.append([task.result() for task in tasks])\n"
+
+    def group_fails(self, depth, banned):
+        self.is_sequential = False
+        tidy = f"then(lambda: {self.call('hang')}, lambda: {self.call('work')})"
+        return (
+            "try:\n    async with asyncio.TaskGroup() as group:\n"
+            f"        group.create_task({self.call('refuse', '[]', '1')})\n"
+            f"        group.create_task({tidy})\n"
+            "except* REFUSALS as errors:\n    log.append(about(errors))\n"
+        )
+
+    def contest(self, first, options):
+        self.is_sequential, over = False, f"over{next(self.ids)}"
+        slow = self.call("work_after", f"key({over})")
+        return (
+            f"{over} = asyncio.Event()\n"
+            f"tasks = [asyncio.ensure_future(each) for each in [{slow}, {first}]]\n"
+            f"try:\n    await asyncio.wait(tasks, {options})\n"
+            "    log.append([task.done() for task in tasks])\n"
+            f"finally:\n    {over}.set()\n"
+            "log.append(await asyncio.gather(*tasks))\n"
+        )
+
+    def race(self, depth, banned):
+        fast = f"wrapped({self.call('work')}, {self.rng.randrange(8)})"
+        return self.contest(fast, "return_when=asyncio.FIRST_COMPLETED")
+
+    def wait_timeout(self, depth, banned):
+        return self.contest("", "timeout=0.002")
+
+    def timeout(self, depth, banned):
+        self.is_sequential, call = False, self.call("hang")
+        wait = self.rng.choice(
+            [
+                f"await asyncio.wait_for({call}, 0.002)",
+                f"async with asyncio.timeout(0.002): await {call}",
+            ]
+        )
+        return f"try:\n    {wait}\nexcept TimeoutError:\n    log.append('timed out')\n"
+
+    def late_timeout(self, depth, banned):
+        return f"async with asyncio.timeout(600):\n{self.inner(depth, banned)}"
+
+    def poll(self, depth, banned):
+        """The very same call, from one task after another."""
+        self.is_sequential = False
+        task = f"asyncio.create_task(wrapped_call(lambda: poll({next(self.ids)})))"
+        return f"for _ in range(2):\n    log.append(await {task})\n"
+
+    def share(self, depth, banned):
+        self.is_sequential = False
+        calls = ", ".join(self.call("change", "shared", "'set'") for _ in range(2))
+        return f"shared = {{}}\nawait asyncio.gather({calls})\nlog.append(sorted(shared))\n"
