@@ -26,8 +26,14 @@ def in_new_loop(attempt: Attempt) -> Any:
         assert run.lease is not None
         outcomes.hand_back(run.root, run.name, run.lease)
         raise loop_is_running(attempt.handler)
+
+    async def main() -> None:
+        await _drive(attempt)
+        if run.is_cancelled_from_outside():
+            raise asyncio.CancelledError  # which `asyncio.run` turns back into a Ctrl-C
+
     try:
-        asyncio.run(_drive(attempt))
+        asyncio.run(main())
     except BaseException as error:  # it stopped the loop itself, as `sys.exit` in a task does
         if interruptions.is_interruption(error):
             run.interruption = error

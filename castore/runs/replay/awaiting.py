@@ -46,7 +46,7 @@ async def outcome(call: Call, work: Callable[[], Any], begun: Any, is_large: boo
 
 
 def _go_on(call: Call, caller: Any) -> None:
-    if not call.run.has_failed:
+    if not call.scope.is_over:
         call.scope.failures.judge(caller, True)
 
 
@@ -177,7 +177,7 @@ class _Live:
         if begun is None:
             if not self._is_dropped:
                 await self._turnstile.start().wait()
-            if self._is_dropped or call.run.has_failed or call.run.is_interrupted():
+            if self._is_dropped or call.scope.is_over or call.run.is_interrupted():
                 raise asyncio.CancelledError
             await offload(call.changes.watch) if self._is_large else call.changes.watch()
         while True:

@@ -77,7 +77,7 @@ def is_anothers(recorded: str, code: str, name: str) -> bool:
         if old_body == body:  # a copy that is still imported, or a twin
             raise Unclear(was)
         return True
-    if others and old_body != body:  # it has moved, and one of them is it
+    if others and old_body != body and "<" not in here:  # it has moved, and one of them is it
         if all(theirs != old_body for _, theirs in others):
             raise Unclear(others[0][0])
         return True

@@ -159,6 +159,8 @@ class _Branch:
             scope.failures.record()
         if error is not None:
             fan.errors[index] = error
+            if scope and not scope.parked:
+                scope.has_failed = True
         elif scope and index not in fan.begun and scope.unwinding == fan.unwinding:
             del fan.scopes[index]
         return True

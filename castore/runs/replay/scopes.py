@@ -30,6 +30,7 @@ class Scope:
         self.run, self.prefix = run, prefix
         self.owner = position.caller()
         self.parked: list[Any] = []  # the callers that have parked
+        self.has_failed = False  # as a branch, though tasks that it began may still be there
         self.unconfirmed = False  # whether a fresh value was read, and nothing has started since
         self.failures = Failures(run)
         self.unwinding = unwinding  # whether Cancelled has been raised in it
@@ -88,7 +89,8 @@ class Scope:
             raise self.run.diverged(
                 f"recorded {slot!r}, which could be of {code.rpartition('#')[0]} or of {unclear}",
                 slot,
-                hint='give the new one of the two another name: step(name="...")',
+                hint='give the new one of the two another name, with step(name="..."), '
+                "or call it under castore.patched",
             ) from None
 
     def match(self, slot: str, kind: type[r.Call], digests: Digests) -> Any:
@@ -103,10 +105,15 @@ class Scope:
             raise self.run.diverged(what, slot)
         return record
 
+    @property
+    def is_over(self) -> bool:
+        return self.has_failed or self.run.has_failed
+
     def go_on(self, caller: Any) -> None:
         """Call this before a sync call is made. Whatever has failed so far is recorded first."""
         if self.failures.open:
-            self.failures.judge(caller, caller is self.owner)
+            if not self.is_over:
+                self.failures.judge(caller, caller is self.owner)
             self.failures.record()
 
     def park(self, caller: Any) -> Parked:

@@ -1,0 +1,32 @@
+"""A resumed run ends as an unbroken one does, for programs that nobody chose."""
+
+import ast
+
+import pytest
+
+from tests.helpers import python
+from tests.programs.writing import Writer
+
+
+@pytest.mark.parametrize(
+    ("first", "last"),
+    [(0, 20), *(pytest.param(n, n + 150, marks=pytest.mark.slow) for n in (20, 170))],
+)
+def test_generated_programs_agree(first, last):
+    counts = ast.literal_eval(python("-m", "tests.programs", first, last).stdout)
+    assert counts["programs"] == last - first
+    assert min(counts[how] for how in ("kill", "ctrl-c", "cancel")) > 2 * counts["programs"]
+
+
+def test_every_construct_is_among_them():
+    used = set().union(*(Writer(seed).used for seed in range(320)))
+    assert used == {*Writer.SYNC.split(), *Writer.ASYNC.split()}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "fix", ["errors", "changes", "equal values", "interruptions", "order", "timers"]
+)
+def test_undoing_a_fix_makes_them_disagree(fix):
+    said = python("-m", "tests.programs", 0, 320, fix, code=1).stderr
+    assert "AssertionError" in said or "Diverged" in said, said

@@ -1,0 +1,231 @@
+"""Arguments: changed in place, equal but spelled otherwise, or too large for an event loop."""
+
+import asyncio
+import dataclasses
+import functools
+import itertools
+import os
+import threading
+
+import numpy as np
+import pytest
+
+import castore
+from tests.helpers import command, note, notes
+from tests.runs.resuming import both_times, park, resume
+
+
+@castore.step
+def collect(rows, n):
+    note(n)
+    rows.append([n])
+
+
+@castore.step
+def centre(array):
+    array -= array.mean()
+
+
+def test_a_change_in_place_is_put_back(store):
+    def job():
+        rows, array = [], np.array([[1.0, 3.0], [5.0, 9.0]])
+        holder = {"rows": rows}
+        collect(rows, 1), collect(rows=rows, n=2), centre(array[1])
+        return holder, array.tolist()
+
+    assert both_times(store, job) == [({"rows": [[1], [2]]}, [[1, 3], [-2, 2]])] * 2
+    assert notes() == ["1", "2"]
+
+
+class Model:
+    """Its encoding is never the same twice once it has been decoded, as can happen with pickle."""
+
+    made = itertools.count()
+
+    def __init__(self, weight=None, noise=0):
+        self.weight, self.noise = weight, noise
+
+
+castore.register(
+    Model, encode=lambda m: [m.weight, m.noise], decode=lambda s: Model(s[0], next(Model.made))
+)
+
+
+@castore.step
+def fit(model, weight):
+    model.weight = weight
+
+
+make = castore.step(name="make")(lambda: {"model": Model(1)})
+use = castore.step(name="use")(lambda model: note("use") or model.weight)
+
+
+def test_a_result_that_is_passed_on_is_known_by_its_recorded_bytes(store):
+    def job():
+        model = make()["model"]
+        before = use(model)
+        fit(model, 5)
+        return before, use(model), model.weight
+
+    assert both_times(store, job) == [(1, 5, 5)] * 2
+    assert notes() == ["use"] * 2
+
+
+def test_but_not_once_the_handler_has_changed_it(store):
+    def job(weight):
+        model = make()["model"]
+        model.weight = weight
+        return use(model), castore.ask("go")
+
+    park(store, lambda: job(1))
+    with pytest.raises(castore.Diverged, match="other arguments"):
+        resume(store, lambda: job(2))
+
+
+def test_a_change_that_can_not_be_put_back_warns_at_once_and_refuses_the_resume(store):
+    spoil = castore.step(name="spoil")(lambda rows: rows.append(threading.Lock()))
+
+    def job():
+        spoil([])
+        castore.ask("go")
+        collect([], "too far")
+
+    with pytest.warns(RuntimeWarning, match="can't be resumed past 'spoil#1'"):
+        park(store, job)
+    with pytest.raises(castore.Diverged, match=r"(?s)argument rows.*--step 'spoil#1'"):
+        resume(store, job)
+    assert notes() == []
+
+
+@castore.step
+async def acollect(rows, n, early=False):
+    rows.extend([n] * early)
+    await asyncio.sleep(0.01 * n)
+    rows.append(n)
+
+
+def test_steps_that_share_an_argument_have_their_changes_put_back_in_order(store):
+    async def job():
+        rows = []
+        await asyncio.gather(acollect(rows, 3), acollect(rows, 1), acollect(rows, 2))
+        return rows
+
+    assert both_times(store, job) == [[1, 2, 3]] * 2
+
+
+def test_unless_it_is_unclear_whose_they_are(store):
+    async def job():
+        rows = []
+        await asyncio.gather(acollect(rows, 2, early=True), acollect(rows, 1))
+        castore.ask("go")
+
+    with pytest.warns(RuntimeWarning, match="also had"):
+        park(store, job)
+    with pytest.raises(castore.Diverged, match="also had"):
+        resume(store, job)
+
+
+def test_the_handlers_own_change_during_a_step_is_not_made_twice(store):
+    @castore.step
+    async def read(rows):
+        await asyncio.sleep(0.02)
+
+    async def job():
+        task = asyncio.create_task(read(rows := []))
+        await asyncio.sleep(0.001)
+        rows.append(1)
+        await task
+        return rows
+
+    assert both_times(store, job) == [[1]] * 2
+
+
+@pytest.mark.parametrize("in_a_task", [False, True])
+@pytest.mark.parametrize(
+    ("old", "new"),
+    [
+        (lambda step: step("a"), lambda step: step("a", retries=3)),
+        (lambda step: step("a", 3), lambda step: step(to="a")),
+        (
+            lambda step: step("a", 3),
+            lambda _: castore.step(name="send")(lambda to, retries=5: 1 / 0)("a", 3),
+        ),
+    ],
+)
+def test_a_default_that_is_spelled_out_is_the_same_call(store, old, new, in_a_task):
+    step = castore.step(name="send")(lambda to, retries=3: note(to))
+
+    def version(call):
+        async def inner():
+            call(step)
+
+        async def job():
+            await (asyncio.create_task(inner()) if in_a_task else inner())
+            return castore.ask("go")
+
+        return job
+
+    park(store, version(old))
+    assert resume(store, version(new)) is True
+    assert notes() == ["a"]
+
+
+def test_a_new_field_with_a_default_and_a_filled_cache_are_the_same_call(store):
+    def version(*more):
+        total = functools.cached_property(lambda self: 10)
+        cls = dataclasses.make_dataclass("Order", ["id", *more], namespace={"total": total})
+        return castore.register(cls, name="shop.Order")
+
+    reserve = castore.step(name="reserve")(lambda order: note(order.id))
+
+    def job(order):
+        note(order.total if hasattr(order, "note") else "old")
+        return reserve(order), castore.ask("go", order)
+
+    park(store, job, version()("o-1"))
+    assert resume(store, job, version(("note", str, "none"))("o-1")) == (None, True)
+    assert notes() == ["old", "o-1", "10"]
+
+
+def test_a_map_over_a_set_has_one_order_in_every_process(app):
+    module = app("""
+        greet = castore.step(name="greet")(lambda name: name.upper())
+        def job():
+            return "".join(castore.map(greet, set("edcba"))) + str(castore.ask("go"))
+    """)
+    command("run", f"{module}:job", "-t", "t", code=3, env=os.environ | {"PYTHONHASHSEED": "1"})
+    command("answer", "t", "--yes")
+    said = command("run", f"{module}:job", "-t", "t", env=os.environ | {"PYTHONHASHSEED": "2"})
+    assert said.stdout.strip() == "ABCDETrue"
+
+
+def test_arun_works_on_large_values_off_the_loop(store):
+    threads = set()
+
+    class Large:
+        pass
+
+    def seen(value):
+        threads.add(threading.current_thread())
+        return value
+
+    castore.register(Large, encode=lambda _: seen(bytes(2**20)), decode=lambda _: seen(Large()))
+
+    @castore.step
+    async def again(value):
+        return Large()
+
+    async def job(value):
+        value = await again(await asyncio.create_task(again(value)))
+        castore.ask("go")
+        return value
+
+    async def main():
+        with pytest.raises(castore.Waiting):
+            await store.arun(job, Large(), thread="t")
+        store.thread("t").answer("go", True)
+        return await store.arun(job, Large(), thread="t")
+
+    assert isinstance(asyncio.run(main()), Large)
+    assert threads
+    assert threading.main_thread() not in threads

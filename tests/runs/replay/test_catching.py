@@ -1,0 +1,187 @@
+"""Failures: how they replay, and when they count as caught."""
+
+import asyncio
+import dataclasses
+import gc
+import weakref
+
+import httpx
+import pytest
+
+import castore
+from tests.helpers import command, note, notes
+from tests.runs.resuming import both_times
+
+
+@castore.step
+def decline():
+    try:
+        raise TimeoutError("the bank is slow")
+    except TimeoutError as error:
+        raise KeyError("no charge") from error
+
+
+@castore.step
+def fetch():
+    httpx.Response(404, request=httpx.Request("GET", "http://shop.invalid/")).raise_for_status()
+
+
+@dataclasses.dataclass(frozen=True)
+class Frozen(Exception):
+    code: int
+
+
+@castore.step
+def freeze(code):
+    raise Frozen(code)
+
+
+@pytest.mark.parametrize(
+    ("work", "read", "expected"),
+    [
+        (decline, lambda error: repr(error.__cause__), "TimeoutError('the bank is slow')"),
+        (fetch, lambda error: error.response.status_code, 404),
+        (lambda: freeze(7), lambda error: error.code, 7),
+        (
+            lambda: castore.map(freeze, [7, 8]),
+            lambda error: (error.code, len(error.__notes__)),
+            (7, 1),
+        ),
+    ],
+)
+def test_the_handler_reads_the_same_from_a_replayed_error(store, work, read, expected):
+    def job():
+        try:
+            work()
+        except Exception as error:
+            return read(error)
+
+    assert both_times(store, job) == [expected] * 2
+
+
+def test_a_class_that_only_the_step_imports_is_not_imported_by_a_replay(app):
+    app("class Odd(KeyError): pass\nnote('imported')", "vendor")
+    module = app("""
+        @castore.step
+        def call():
+            import vendor
+            raise vendor.Odd(1)
+        def job():
+            try: call()
+            except KeyError as error: name = type(error).__name__
+            castore.ask("go")
+            return name
+    """)
+    command("run", f"{module}:job", "-t", "t", code=3)
+    command("answer", "t", "--yes")
+    assert command("run", f"{module}:job", "-t", "t").stdout.strip() == "Odd"
+    assert notes() == ["imported"]
+
+
+@pytest.mark.parametrize("kind", ["sync", "async"])
+def test_a_caught_failure_holds_no_memory(store, kind):
+    pages = weakref.WeakSet()
+
+    def parse():
+        pages.add(page := type("Page", (), {})())
+        raise ValueError(id(page))
+
+    async def aparse():
+        parse()
+
+    step, astep = castore.step(parse), castore.step(aparse)
+
+    async def job():
+        for _ in range(20):
+            with pytest.raises(ValueError):
+                step() if kind == "sync" else await astep()
+        gc.collect()
+        return len(pages)
+
+    assert store.run(job, thread="t") <= 1
+
+
+@castore.step
+async def flaky():
+    note("flaky")
+    if notes().count("flaky") == 1:
+        raise ConnectionError
+    return "ok"
+
+
+@castore.step
+async def other(n):
+    await asyncio.sleep(0.01)
+    note(n)
+    return n
+
+
+async def two_steps():
+    return await other(1), await other(2)
+
+
+async def under_gather():
+    return (await asyncio.gather(flaky(), two_steps()))[0]
+
+
+async def raised_after_all_have_ended():
+    first, _ = await asyncio.gather(flaky(), two_steps(), return_exceptions=True)
+    if isinstance(first, Exception):
+        raise first
+    return first
+
+
+async def awaited_later():
+    async def inner():
+        return (await asyncio.gather(flaky()))[0]
+
+    task = asyncio.create_task(inner())
+    await two_steps()
+    return await task
+
+
+async def in_a_group():
+    async with asyncio.TaskGroup() as group:
+        group.create_task(two_steps())
+        task = group.create_task(flaky())
+    return task.result()
+
+
+@pytest.mark.parametrize(
+    "job", [under_gather, raised_after_all_have_ended, awaited_later, in_a_group]
+)
+def test_a_failure_is_not_caught_because_a_sibling_went_on(store, job):
+    with pytest.raises((ConnectionError, ExceptionGroup)):
+        store.run(job, thread="t")
+    about = store.thread("t").info()
+    assert (about.status, about.step[:5]) == ("failed", "flaky")
+    assert store.run(job, thread="t") == "ok"
+    assert sorted(notes()) == ["1", "2", "flaky", "flaky"]
+
+
+def test_one_that_the_handler_has_acted_on_stays(store):
+    async def job():
+        (error,) = await asyncio.gather(flaky(), return_exceptions=True)
+        await other("told someone")
+        raise error
+
+    for _ in range(2):
+        with pytest.raises(ConnectionError):
+            store.run(job, thread="t")
+        assert store.thread("t").status == "stalled"
+    assert notes() == ["flaky", "told someone"]
+
+
+def test_a_once_step_that_fails_beside_a_sibling_is_held(store):
+    pay = castore.step(once=True)(flaky.__wrapped__)
+
+    async def job():
+        task = asyncio.create_task(pay())
+        await two_steps()
+        await task
+
+    with pytest.raises(ConnectionError):
+        store.run(job, thread="t")
+    with pytest.raises(castore.Held):
+        store.run(job, thread="t")
+    assert notes().count("flaky") == 1

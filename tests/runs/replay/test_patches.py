@@ -1,0 +1,70 @@
+"""Changing a handler while its runs are in flight."""
+
+import pytest
+
+import castore
+from tests.helpers import rows
+from tests.runs.resuming import park, resume
+
+email, text = (castore.step(name=name)(lambda n=0, name=name: name) for name in ("email", "text"))
+
+
+def new():
+    castore.ask("before")
+    sent = [text(n) if castore.patched("sms") else email(n) for n in range(2)]
+    castore.ask("after")
+    return [*sent, castore.patched("later")]
+
+
+def old():
+    castore.ask("before")
+    email(0), email(1)
+    castore.ask("after")
+
+
+@pytest.mark.parametrize(("gates", "sent"), [(1, "text"), (2, "email")])
+def test_it_is_false_only_for_a_run_that_has_passed_the_point(store, gates, sent):
+    for _ in range(gates):
+        park(store, old)
+    for _ in range(2 - gates):
+        park(store, new)
+    assert resume(store, new) == [sent, sent, True]
+
+
+def test_each_item_of_a_map_has_its_own_answer(store):
+    def version(choose):
+        def item(n):
+            n and castore.ask("slow")
+            return choose()()
+
+        return lambda: castore.map(item, [0, 1])
+
+    park(store, version(lambda: email))
+    after = resume(store, version(lambda: text if castore.patched("sms") else email))
+    assert after == ["email", "text"]
+
+
+def test_the_patch_can_be_taken_out_once_no_run_needs_the_old_branch(store):
+    park(store, lambda: [castore.patched("sms") and text(), castore.ask("go")])
+    assert resume(store, lambda: [text(), castore.ask("go")]) == ["text", True]
+
+
+def test_outside_a_run_it_is_true_and_a_name_is_text():
+    assert castore.patched("sms") is True
+    with pytest.raises(castore.UsageError):
+        castore.patched(1)
+
+
+def test_verify_names_the_runs_that_need_the_old_branch(store, app, cli):
+    module = app("""
+        from tests.runs.replay import test_patches
+        job = castore.handler("job")(test_patches.new)
+    """)
+    for name, gates in [("early", 1), ("late", 2)]:
+        for number in range(gates):
+            number and store.thread(name).answer(None, True)
+            with pytest.raises(castore.Waiting):
+                store.run(castore.handler("job")(old), thread=name)
+    (found,) = rows(cli("verify", "--app", module, "--json"))
+    assert (found["thread"], found["level"], found["problem"]) == ("late", "note", "patch")
+    assert "'sms'" in found["detail"]

@@ -1,0 +1,152 @@
+"""The order in which steps ended, and timers rang, replays exactly."""
+
+import asyncio
+import threading
+
+import pytest
+
+import castore
+from tests.helpers import note, notes
+from tests.runs.resuming import both_times, park, resume
+
+
+@castore.step
+async def quote(name, delay=0):
+    await asyncio.sleep(delay)
+    note(name)
+    return name
+
+
+@pytest.mark.parametrize("depth", [0, 3, 6, 40])
+def test_a_race_has_the_same_winner_however_deep_it_is_wrapped(store, depth):
+    async def job():
+        fast = quote("fast")
+        for _ in range(depth):
+            fast = asyncio.wait_for(fast, 30)
+        tasks = [asyncio.ensure_future(each) for each in (quote("slow", 0.2), fast)]
+        done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+        await asyncio.wait(tasks)
+        return [task.result() for task in done]
+
+    assert both_times(store, job) == [["fast"]] * 2
+
+
+def test_steps_that_end_together_come_in_the_same_order(store):
+    async def job():
+        return [await each for each in asyncio.as_completed([quote(n) for n in range(30)])]
+
+    first, second = both_times(store, job)
+    assert first == second
+    assert sorted(first) == [*range(30)]
+
+
+def test_a_wait_that_timed_out_times_out_again(store):
+    async def job():
+        task, polls = asyncio.ensure_future(quote("slow", 0.1)), 0
+        while not (await asyncio.wait([task], timeout=0.01))[0]:
+            polls += 1
+        return polls
+
+    first, second = both_times(store, job)
+    assert first == second > 0
+
+
+def test_a_replay_does_not_sit_through_a_timeout_again(store):
+    limits = iter([0.02, 3600])
+
+    async def job():
+        try:
+            async with asyncio.timeout(next(limits)):
+                return await quote("never", 3600)
+        except TimeoutError:
+            return await quote("fallback")
+
+    assert both_times(store, job) == ["fallback"] * 2
+
+
+def test_a_timer_that_did_not_ring_the_first_time_waits_for_the_replay(store):
+    limits = iter([3600, 0])
+
+    async def job():
+        tasks = [asyncio.ensure_future(quote(n)) for n in range(50)]
+        return len((await asyncio.wait(tasks, timeout=next(limits) + 0.0001))[0])
+
+    assert both_times(store, job) == [50, 50]
+
+
+def test_a_handler_that_spins_still_gets_its_results(store):
+    async def job():
+        task = asyncio.ensure_future(quote("a"))
+        while not task.done():
+            await asyncio.sleep(0)
+        return task.result()
+
+    assert both_times(store, job) == ["a", "a"]
+
+
+def test_the_same_call_from_other_tasks_is_a_new_call(store):
+    answers = iter(["busy", "busy", "busy", "done"])
+
+    @castore.step
+    async def poll(job):
+        return next(answers)
+
+    async def tool():
+        return await poll("j")
+
+    async def job():
+        return [await asyncio.gather(tool(), quote(n), tool()) for n in range(2)]
+
+    assert both_times(store, job) == [[["busy", 0, "busy"], ["busy", 1, "done"]]] * 2
+
+
+def test_and_from_one_thread_after_another_but_not_from_two_at_once(store):
+    answers, together = iter(["busy", "done"]), threading.Barrier(2, timeout=0.5)
+    poll = castore.step(name="poll")(lambda: next(answers))
+    meet = castore.step(name="meet")(lambda: together.wait())
+
+    async def job():
+        return [await asyncio.to_thread(poll) for _ in range(2)]
+
+    async def racing():
+        await asyncio.gather(asyncio.to_thread(meet), asyncio.to_thread(meet))
+
+    assert both_times(store, job) == [["busy", "done"]] * 2
+    with pytest.raises(castore.Diverged, match=r"castore\.map"):
+        store.run(racing, thread="racing")
+
+
+def test_no_new_step_starts_before_the_replay_has_found_a_divergence(store):
+    def version(amount, *more):
+        async def job():
+            tasks = [asyncio.ensure_future(quote(each)) for each in more]
+            await pay(1), await pay(amount)
+            await asyncio.gather(*tasks)
+            castore.ask("go")
+
+        return job
+
+    pay = castore.step(name="pay")(quote.__wrapped__)
+    park(store, version(2))
+    with pytest.raises(castore.Diverged):
+        resume(store, version(3, "inserted"))
+    assert notes() == ["1", "2"]
+
+
+def test_a_step_that_is_discarded_runs_again_whatever_calls_follow(store):
+    fetch = castore.step(name="fetch")(note)
+
+    def job():
+        fetch(1), castore.map(fetch, [1, 2], workers=1)
+        return castore.ask("go")
+
+    park(store, job)
+    store.thread("t").retry(step="fetch#1")
+    assert resume(store, job) is True
+    assert notes() == ["1", "1", "2", "1"]
+
+
+def test_a_sync_handler_may_run_loops_of_its_own(store):
+    assert (
+        both_times(store, lambda: asyncio.run(quote("a")) + asyncio.run(quote("b"))) == ["ab"] * 2
+    )
