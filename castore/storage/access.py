@@ -22,26 +22,29 @@ def using(root: Root, name: str, work: Callable[[Log | None], T], known: Log | N
 
     A `known` manifest is tried first, as it is: for work that will lock it anyway.
     """
-    untried = [known] if known and known.file.fd >= 0 else []
+    if known and known.file.fd >= 0:
+        try:
+            return work(known)
+        except (Moved, OSError) as error:
+            _raise_if_final(root, name, error)
+    return retrying(root, name, lambda: work(names.find(root, layout.impulse_of(name))))
 
-    def once() -> T:
-        return work(untried.pop() if untried else names.find(root, layout.impulse_of(name)))
 
-    return retrying(root, name, once)
+def _raise_if_final(root: Root, name: str, error: Moved | OSError) -> None:
+    if isinstance(error, Error):
+        raise error
+    if isinstance(error, OSError):
+        if error.errno != errno.ESTALE:
+            raise root.explain(error, name) from error
+        root.logs.clear()
 
 
 def retrying(root: Root, name: str, work: Callable[[], T]) -> T:
     for _ in range(_TRIES):
         try:
             return work()
-        except Moved:
-            continue
-        except OSError as error:
-            if isinstance(error, Error):
-                raise
-            if error.errno != errno.ESTALE:
-                raise root.explain(error, name) from error
-            root.logs.clear()
+        except (Moved, OSError) as error:
+            _raise_if_final(root, name, error)
     raise StorageError(
         f"thread {name!r} was replaced {_TRIES} times in a row while in use",
         hint="check the mount for stale file handles, then run `castore verify`",

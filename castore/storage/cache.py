@@ -1,7 +1,6 @@
 """A least-recently-used cache with a budget."""
 
 from collections import OrderedDict
-from contextlib import suppress
 from typing import Generic, TypeVar
 
 K = TypeVar("K")
@@ -31,16 +30,19 @@ class Cache(Generic[K, V]):
             return None
 
     def put(self, key: K, value: V, weight: int = 1) -> None:
-        self.drop(key)
+        if key in self._entries:
+            self.drop(key)
         self._entries[key] = (value, weight)
         self._weight += weight
         self._puts += 1
         if self._puts > 1000 + len(self._entries):
             self._weight, self._puts = sum(each[1] for each in list(self._entries.values())), 0
         while self._weight > self._budget and len(self._entries) > 2:
-            with suppress(KeyError):
+            try:
                 freed = self._entries.popitem(last=False)[1][1]
-                self._weight -= freed
+            except KeyError:
+                return
+            self._weight -= freed
 
     def drop(self, key: K) -> None:
         if old := self._entries.pop(key, None):

@@ -4,7 +4,7 @@ import time
 
 
 def now() -> float:
-    return round(time.time(), 3)
+    return round(time.time() * 1000) / 1000
 
 
 def sleep(duration_s: float) -> None:

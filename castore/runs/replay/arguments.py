@@ -69,11 +69,33 @@ class Recorded:
     def digests(self, value: Any, where: str, defaults: Mapping[str, Any] | None = None) -> Digests:
         """With `defaults`, `value` is a call's arguments by name. Raises Unstorable."""
         given = without_defaults(value, defaults) if defaults else value
+        if given is value and type(value) is dict and _is_flat(value):  # as most calls are
+            digest = hashed(text := encoding.sorted_json.encode(value))
+            return Digests(digest, digest, _shown(text))
         text = equality.normal_form(given, where, self.stand_in if self._known else None)
         alike = spelled = hashed(text)
         if (given is not value or b'"$":' in text) and b'"$":"known"' not in text:
             spelled = hashed(text := encoding.canonical(value, where))
-        return Digests(spelled, alike, shorten(text[:400].decode(errors="ignore"), _SHOWN_CHARS))
+        return Digests(spelled, alike, _shown(text))
+
+
+def _shown(text: bytes) -> str:
+    return shorten(text[: 4 * _SHOWN_CHARS].decode(errors="ignore"), _SHOWN_CHARS)
+
+
+def is_literal(value: Any) -> bool:
+    """Whether JSON has a literal that gives this very value back."""
+    kind = type(value)
+    if kind is str:
+        return bool(value.isascii())
+    return value is None or kind is bool or (kind is int and -(2**63) <= value < 2**63)
+
+
+def _is_flat(fields: dict[Any, Any]) -> bool:
+    for key, value in fields.items():
+        if type(key) is not str or not key.isidentifier() or not is_literal(value):
+            return False
+    return True
 
 
 def _any_custom() -> bool:

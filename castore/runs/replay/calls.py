@@ -11,7 +11,7 @@ from castore.errors import Abort, Cancelled, Diverged, Unstorable
 from castore.runs import policy
 from castore.runs.policy import Retry
 from castore.runs.replay import catching, failures, position, scopes
-from castore.runs.replay.arguments import Digests
+from castore.runs.replay.arguments import Digests, is_literal
 from castore.runs.replay.changes import Changes, digest_of
 from castore.runs.replay.run import Parked, Run
 from castore.runs.replay.scopes import Scope
@@ -180,6 +180,13 @@ class Call:
     def succeed(self, result: object) -> None:
         """Record the result, and keep it as a replay would give it."""
         started = time.perf_counter()
+        if is_literal(result):
+            self.result, encoded = result, Encoded("json", encoding.sorted_json.encode(result))
+        else:
+            encoded = self._encode(result)
+        self.write({"result": encoded}, started)
+
+    def _encode(self, result: object) -> Encoded:
         try:
             if inspect.isgenerator(result) or inspect.isasyncgen(result):
                 what = f"{self.spec.name} gave a generator, whose work would not be recorded"
@@ -189,7 +196,7 @@ class Call:
         except Exception as error:
             raise self.run.doom(error, self.slot) from None
         self.run.known.note(self.result, partial(digest_of, encoded))
-        self.write({"result": encoded}, started)
+        return encoded
 
     def fail(self, error: BaseException) -> None:
         """Keep a failure as it is now. It is recorded at once only if it is the step's answer."""
@@ -208,9 +215,9 @@ class Call:
 
     def write(self, encoded: dict[str, Encoded], started: float) -> None:
         record = self.record
-        record.work_s, record.tries = round(record.work_s, 6), max(1, record.tries)
+        record.work_s, record.tries = int(record.work_s * 1e6) / 1e6, record.tries or 1
         if written := self.run.commit(record, encoded | self.changes.encoded):
-            self.run.spent[written.op] = round(time.perf_counter() - started, 6)
+            self.run.spent[written.op] = int((time.perf_counter() - started) * 1e6) / 1e6
 
     # Either way.
 

@@ -7,6 +7,7 @@ from typing import Any
 from castore.runs.replay.arguments import are_large
 from castore.runs.replay.calls import Call
 from castore.system import clock
+from castore.values.equality import ATOMS
 
 
 def run_sync(call: Call, work: Callable[[], Any]) -> Any:
@@ -48,7 +49,7 @@ def _work(call: Call, work: Callable[[], Any]) -> Any:
                 call.run.stamp(call.record, durable=False)
                 return call.fail(error)
         else:
-            if inspect.isawaitable(result):
+            if type(result) not in ATOMS and inspect.isawaitable(result):
                 return result
             call.changes.collect(call.record)
             call.run.stamp(call.record)

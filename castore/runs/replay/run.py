@@ -4,7 +4,6 @@ import sys
 import threading
 import weakref
 from collections.abc import Callable, Iterable, Mapping
-from contextlib import suppress
 from itertools import count
 from typing import Any, TypeVar
 
@@ -16,7 +15,7 @@ from castore.runs.replay.arguments import Recorded
 from castore.schema import records as r
 from castore.schema.records import Record, State, Value
 from castore.storage import access
-from castore.storage.content.packing import Encoded, Packer
+from castore.storage.content.packing import RAW_BYTES, Encoded, Packer
 from castore.storage.content.reading import Reader, Stored
 from castore.storage.log.commit import commit
 from castore.storage.log.manifest import Log, Moved
@@ -69,6 +68,7 @@ class Run:
         self.mutex = threading.RLock()
         self._outer = list(interruptions.related(sys.exception()))  # its caller is handling these
         self._names_checked = False
+        self._fenced: State | None = None  # a state in which this attempt is the current one
         self._load(log)
         last_turn = max((each.turn for each in self.script()), default=0)
         self.next_turn = count(last_turn + 1).__next__
@@ -142,7 +142,7 @@ class Run:
     def is_interrupted(self, error: BaseException | None = None) -> bool:
         """Whether the attempt has been told to stop. It stays so, even if the handler goes on."""
         if self.interruption is None:
-            for each in self.handling(error):
+            for each in self.handling(error) if error or sys.exception() else ():
                 if interruptions.is_interruption(each):
                     self.interruption = each
                     return True
@@ -227,7 +227,10 @@ class Run:
         if self.lease is None or pausing.is_set():
             self.paused = True
             raise Parked
-        self.with_log(self._fence)  # an ousted worker must not even start the next step
+        # An ousted worker must not even start the next step.
+        if (log := self._log()) and log.state is self._fenced and log.is_current():
+            return
+        self.with_log(self._fence)
 
     def check_names(self) -> None:
         """A renamed step must stop the run before its work is done again under the new name."""
@@ -278,20 +281,32 @@ class Run:
         adjust: Callable[[R, State], R | None] | None = None,
     ) -> R | None:
         """Append a record if this attempt is still the current one, as `adjust` leaves it."""
-        while self.spent:
-            with suppress(KeyError):
-                record.spent.update([self.spent.popitem()])
+        if self.spent:
+            record.spent, self.spent = self.spent.copy(), {}
 
-        def pack(packer: Packer) -> dict[str, Value]:
+        def pack(packer: Packer) -> "dict[str, Value]":
             before = self._latest.get(record.name) if isinstance(record, r.Step) else None
+            if encoded and len(encoded) == 1 and (result := encoded.get("result")):
+                # A small result needs no look at the last one, unless it may be the same.
+                last = before.values.get("result") if before else None
+                small = packer.tiny(result, RAW_BYTES)
+                if small and (last is None or (last.same is None and last != small)):
+                    return {"result": small}
             return packer.pack_all(encoded or {}, before)
 
-        def decide(log: Log) -> R | None:
+        def decide(log: Log) -> "R | None":
             assert self.lease is not None
             self.lease.check(log)
             return adjust(record, log.state) if adjust else record
 
-        written = self.with_log(lambda log: commit(self.root, log, decide, pack, at_once=True))
+        def write(log: Log) -> "R | None":
+            written = commit(self.root, log, decide, pack, at_once=True)
+            tip = log.tip
+            if written and not written.status and tip.last_at == written.at:
+                self._fenced = tip.state
+            return written
+
+        written = self.with_log(write)
         if isinstance(written, r.Call):
             with self.mutex:
                 self._note(written)

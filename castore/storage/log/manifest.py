@@ -122,14 +122,20 @@ class Log:
         """This manifest, with all of its records in the file. See `Group`."""
         return self
 
+    def is_current(self) -> bool:
+        """Whether one call shows that nothing has been appended since it was last read."""
+        tip = self.tip
+        if self.folder.network or not tip.end or tip.seal:
+            return False
+        try:
+            found = self.file.stat()
+        except OSError:
+            return False  # it is closed; or taking the lock will meet the error too
+        return found.st_size == tip.end and found.st_nlink > 0
+
     def refresh(self) -> State:
         """Take in what others have appended."""
-        tip = self.tip
-        if not self.folder.network and tip.end and self.file.fd >= 0 and not tip.seal:
-            found = self.file.stat()
-            if found.st_size == tip.end and found.st_nlink:
-                return tip.state
-        return shelter.call(self._locked_state)
+        return self.state if self.is_current() else shelter.call(self._locked_state)
 
     def _locked_state(self) -> State:
         with self.shared:

@@ -23,6 +23,7 @@ class Tip(Struct):
 
     state: State
     end: int = 0  # of the last whole record
+    last_at: int = 0  # where that starts
     size: int = 0  # of the file: more than `end` after a tear
     sum: str = ""
     seal: Seal | None = None
@@ -56,7 +57,7 @@ class Tip(Struct):
                 elif type(record) is Seal:
                     tip.seal = record
                 fold(tip.state, record, end - at, self.state)
-                tip.end, tip.sum = end, checksum
+                tip.last_at, tip.end, tip.sum = at, end, checksum
             tip.size = end
         return tip
 
