@@ -133,9 +133,13 @@ class Trial:
 
     _cancel = None
 
+    def deeds(self):
+        """The effects without their slots, which two racing tasks may take either way round."""
+        return {ast.literal_eval(effect)[1:] for effect in self.effects}
+
     def require_same(self, whole):
         assert self.result == whole.result, f"{self.how}: {self.result} is not {whole.result}"
-        odd = self.effects.keys() ^ whole.effects.keys()
+        odd = self.deeds() ^ whole.deeds()
         assert not odd, f"{self.how}: these effects differ: {odd}"
         return self.stops
 

@@ -42,6 +42,7 @@ class Attempt:
         claims.held.set((*claims.held.get(), *filter(None, [self.run.lease])))
         position.current.set(position.Position(self.scope))
         position.last_call.set("")
+        position.last_answer.set(0)
 
     def arguments(self) -> Arguments:
         def read(log: Log) -> Arguments:

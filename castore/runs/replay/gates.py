@@ -74,6 +74,7 @@ def _pass(
             raise Parked
     except Parked:
         raise scope.park(caller) from None
+    run.pass_gate(slot)
     if run.answers[slot].cancelled:
         scope.cancelled(caller)
         catching.raise_from(run.id, slot, calls.cancellation(run))

@@ -29,6 +29,7 @@ class Position(NamedTuple):
 
 current: ContextVar[Position | None] = ContextVar("castore_position", default=None)
 last_call: ContextVar[str] = ContextVar("castore_last_call")  # the slot of this task's latest
+last_answer: ContextVar[int] = ContextVar("castore_last_answer", default=0)  # its op count
 
 
 class at:

@@ -92,6 +92,11 @@ class Run:
                     self.answers.pop(slot, None)
         self._before_gate = _task_calls_before_a_gate(self.recorded.values())
         self._by_call = {(each.name, each.digest): slot for slot, each in self.recorded.items()}
+        self._first_ops: dict[str, int] = {}  # of the calls and maps that tasks made
+        for slot, each in self.recorded.items():
+            parts = slot.split("/") if "@" in slot else []
+            for length in range(1, len(parts) + 1, 2):
+                self._first_ops.setdefault("/".join(parts[:length]), each.op)
         self.stems = {
             (scope_of(slot), each.name, digest): slot.rpartition("/")[2].partition("#")[0]
             for slot, each in self.recorded.items()
@@ -126,6 +131,14 @@ class Run:
     def script(self) -> list[r.Call]:
         """The records that have a place in the order of an event loop."""
         return [each for each in (*self.recorded.values(), *self.patches.values()) if each.turn]
+
+    def pass_gate(self, slot: str) -> None:
+        if slot not in self._discarded:
+            position.last_answer.set(max(position.last_answer.get(), self.answers[slot].op))
+
+    def was_before_gate(self, slot: str) -> bool:
+        """Whether it was recorded while the calling task was parked, and so is another task's."""
+        return 0 < self._first_ops.get(slot, 0) < position.last_answer.get()
 
     def stamp(self, record: r.Call, *, durable: bool = True) -> None:
         """For the record of a sync call, which may have been made from an event loop."""

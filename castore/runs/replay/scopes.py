@@ -35,7 +35,7 @@ class Scope:
         self.failures = Failures(run)
         self.unwinding = unwinding  # whether Cancelled has been raised in it
         self._uncancelled: weakref.WeakSet[Any] | None = None  # tasks that have yet to get theirs
-        self._numbers: dict[tuple[str, str], int] = {}
+        self._numbers: dict[tuple[str, str, int], int] = {}
 
     def enter(self) -> Any:
         """Let a call in, unless the attempt is on its way out. Returns the caller."""
@@ -61,9 +61,9 @@ class Scope:
 
     def slot(self, stem: str, name: str = "", code: str = "", mark: str = "#") -> str:
         """Take the first slot that is free, and holds no record of another function."""
-        run = self.run
+        run, series = self.run, (stem + mark, code, "@" in stem and position.last_answer.get())
         with run.mutex:
-            number = self._numbers.get((stem + mark, code), 0)
+            number = self._numbers.get(series, 0)
             while True:
                 number += 1
                 slot = (
@@ -71,12 +71,12 @@ class Scope:
                     + stem
                     + ("" if stem[-1] == "]" and number == 1 else f"{mark}{number}")
                 )
-                if slot not in run.used and not self._is_anothers(slot, name, code):
+                is_taken = slot in run.used or ("@" in stem and run.was_before_gate(slot))
+                if not is_taken and not self._is_anothers(slot, name, code):
                     break
-            self._numbers[stem + mark, code] = number
+            self._numbers[series] = number
             run.used.add(slot)
-        if position.running_loop():
-            position.last_call.set(slot)
+        position.last_call.set(slot)
         return slot
 
     def _is_anothers(self, slot: str, name: str, code: str) -> bool:

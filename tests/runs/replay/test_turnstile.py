@@ -150,3 +150,24 @@ def test_a_sync_handler_may_run_loops_of_its_own(store):
     assert (
         both_times(store, lambda: asyncio.run(quote("a")) + asyncio.run(quote("b"))) == ["ab"] * 2
     )
+
+
+def test_a_task_that_has_passed_a_gate_does_not_take_a_call_made_while_it_was_parked(store):
+    answers = iter(["before", "after"])
+
+    @castore.step
+    async def poll():
+        return next(answers)
+
+    async def gated():
+        castore.ask("go")
+        return await poll()
+
+    async def free():
+        return await poll()
+
+    async def job():
+        return await asyncio.gather(gated(), free())
+
+    park(store, job)
+    assert resume(store, job) == ["after", "before"]
