@@ -1,6 +1,7 @@
 """castore keeps the checkpoints of long-running work in plain files, so that a crash is a pause.
 
-The public API is what this module, `castore.langgraph` and `castore.testing` list in `__all__`.
+The public API is what this module lists in `__all__`, and likewise `castore.langgraph`,
+`castore.testing`, `castore.torch`, `castore.lightning` and `castore.transformers`.
 """
 
 import importlib
@@ -47,6 +48,8 @@ if TYPE_CHECKING:
     from castore.runs.replay.steps import step
     from castore.store import Store
     from castore.thread import Thread
+    from castore.threads.ranking import Best
+    from castore.training.preemption import Preemption, preemption
     from castore.upkeep.backup import BackupReport
     from castore.upkeep.inspection import Finding
     from castore.upkeep.pruning import Action
@@ -65,6 +68,7 @@ __all__ = [
     "Action",
     "BackupReport",
     "BeatReport",
+    "Best",
     "Busy",
     "Cancelled",
     "Checkpoint",
@@ -85,6 +89,7 @@ __all__ = [
     "NotAStore",
     "NotFound",
     "Override",
+    "Preemption",
     "Question",
     "ReadOnly",
     "Resource",
@@ -108,6 +113,7 @@ __all__ = [
     "idempotency_key",
     "map",
     "patched",
+    "preemption",
     "register",
     "resource",
     "secret",
@@ -140,6 +146,9 @@ _HOMES = {
     "step": "runs.replay.steps",
     "Store": "store",
     "Thread": "thread",
+    "Best": "threads.ranking",
+    "Preemption": "training.preemption",
+    "preemption": "training.preemption",
     "register": "values.registry",
     "Resource": "values.resources",
     "factory": "values.resources",

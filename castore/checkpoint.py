@@ -11,7 +11,7 @@ from castore.storage import access
 from castore.storage.content.reading import Reader
 from castore.storage.log.manifest import Log
 from castore.storage.root import Root
-from castore.threads import checkpoints, kind
+from castore.threads import checkpoints, kind, ranking
 from castore.values import decoding
 
 T = TypeVar("T")
@@ -29,6 +29,7 @@ class Checkpoint:
         self.id: str | None = record.id if isinstance(record, r.Node) else None
         self.step: str | None = record.slot if isinstance(record, r.Call) else None
         self.pins: list[str] = checkpoints.pins_at(log, record.op)
+        self.metrics: dict[str, float] = ranking.metrics_of(record)
         self._root = root
         self._where = (log.header.id, log.generation, record.at)
 

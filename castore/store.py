@@ -17,6 +17,8 @@ from castore.storage import config
 from castore.storage.root import Root
 from castore.thread import PathLike, Thread
 from castore.threads import listing
+from castore.threads.ranking import Best
+from castore.training import background
 
 if TYPE_CHECKING:
     from concurrent.futures import Executor
@@ -61,9 +63,14 @@ class Store:
     def root(self) -> str:
         return self._root.path
 
-    def thread(self, name: str, *, keep_last: int | None = None) -> Thread:
-        """A handle on a thread. With `keep_last`, its saves drop older checkpoints as they go."""
-        return Thread(self._root, name, keep_last)
+    def thread(
+        self, name: str, *, keep_last: int | None = None, keep_best: Best | None = None
+    ) -> Thread:
+        """A handle on a thread. With `keep_last`, its saves drop older checkpoints as they go.
+
+        With `keep_best` they spare the best by a metric, and `keep_last` is 1 unless it is given.
+        """
+        return Thread(self._root, name, keep_last, keep_best)
 
     def threads(self, *, status: Statuses = None, match: str | None = None) -> list[Thread]:
         """The threads with that status, or one of those, whose name fits a shell pattern."""
@@ -250,6 +257,7 @@ class Store:
         """Bring the store at `target` up to date. With `delete`, deleted threads go there too."""
         from castore.upkeep.backup import backup
 
+        background.wait(self._root)
         return backup(self._root, os.path.expanduser(target), delete=delete)
 
 

@@ -1,9 +1,12 @@
 """A handle on one thread."""
 
 import os
+import warnings
 from collections.abc import Callable, Iterable, Mapping
+from concurrent.futures import Future
+from functools import partial
 from itertools import islice
-from typing import Any, TypeVar
+from typing import Any, Literal, TypeVar, overload
 
 from castore import units
 from castore.checkpoint import Checkpoint, load_state
@@ -19,9 +22,11 @@ from castore.storage.log.manifest import Log
 from castore.storage.root import Root
 from castore.storage.tree import removal
 from castore.text import choices_hint
-from castore.threads import checkpoints, claims, files, forks, retention, saving
+from castore.threads import checkpoints, claims, files, forks, ranking, retention, saving
 from castore.threads.claims import Claim
 from castore.threads.kind import newest_first
+from castore.training import background as later
+from castore.training.claiming import PatientClaim
 from castore.views import diagnosis
 from castore.views.diagnosis import ThreadInfo
 from castore.views.questions import Question, open_questions
@@ -34,10 +39,18 @@ Refresh = Callable[[str], Any] | Mapping[str, Callable[[], Any]]
 class Thread:
     """A named lineage of checkpoints, from `store.thread`. Its first write makes it."""
 
-    def __init__(self, root: Root, name: str, keep_last: int | None = None) -> None:
+    def __init__(
+        self,
+        root: Root,
+        name: str,
+        keep_last: int | None = None,
+        keep_best: ranking.Best | None = None,
+    ) -> None:
         self.name = name
         self._root = root
         self._impulse = layout.impulse_of(name)
+        self._keep_best, self._rule = keep_best, ranking.read_rule(keep_best)
+        keep_last = 1 if keep_last is None and keep_best else keep_last
         self._keep_last = None if keep_last is None else config.positive(keep_last, "keep_last")
         self._seen = saving.Seen()
 
@@ -45,10 +58,16 @@ class Thread:
         return f"<thread {self.name!r} in {self._root.path}>"
 
     def _existing(self, work: Callable[[Log], T]) -> T:
+        later.wait(self._root, self.name)
         return access.existing(self._root, self.name, work)
 
     def _if_any(self, work: Callable[[Log], T], otherwise: T) -> T:
+        later.wait(self._root, self.name)
         return access.using(self._root, self.name, lambda log: work(log) if log else otherwise)
+
+    def _find(self, log: Log, at: int | str | None) -> r.Record:
+        """This handle's rule decides which is best, also before its first save."""
+        return checkpoints.find(log, at, self._rule)
 
     @property
     def exists(self) -> bool:
@@ -66,42 +85,93 @@ class Thread:
     def info(self) -> ThreadInfo:
         return self._existing(lambda log: diagnosis.info(self._root, log))
 
+    @overload
     def save(
         self,
         state: Mapping[str, Any],
         *,
         pin: str | None = None,
         max_age: Mapping[str, units.Duration | None] | None = None,
-    ) -> Checkpoint:
+        metrics: Mapping[str, Any] | None = None,
+        background: Literal[False] = False,
+    ) -> Checkpoint: ...
+    @overload
+    def save(
+        self,
+        state: Mapping[str, Any],
+        *,
+        pin: str | None = None,
+        max_age: Mapping[str, units.Duration | None] | None = None,
+        metrics: Mapping[str, Any] | None = None,
+        background: Literal[True],
+    ) -> "Future[Checkpoint]": ...
+    def save(
+        self,
+        state: Mapping[str, Any],
+        *,
+        pin: str | None = None,
+        max_age: Mapping[str, units.Duration | None] | None = None,
+        metrics: Mapping[str, Any] | None = None,
+        background: bool = False,
+    ) -> "Checkpoint | Future[Checkpoint]":
         """Make `state` the latest checkpoint. It is durable on return.
 
         Raises Conflict if the head has moved since this handle last read or wrote it. `max_age`
-        gives keys a life, which stays with them in later saves; None takes it away.
+        gives keys a life, which stays with them in later saves; None takes it away. `metrics` are
+        numbers to show in the log and to rank by.
+
+        With `background`, it returns a future as soon as it has copied the state. A failure is
+        raised by that future, and by the thread's next save.
         """
         encoded = saving.encode_state(state)
-        return self._save(encoded, pin, saving.read_ages(max_age or {}, encoded))
+        ages = saving.read_ages(max_age or {}, encoded)
+        if not background:
+            return self._save(encoded, pin, ages, metrics)
+        write = partial(self._commit, extras=self._extras(pin, ages, metrics))
+        return later.save(self._root, self.name, encoded, write)
 
     def save_files(
         self,
         *paths: PathLike,
         pin: str | None = None,
         progress: Callable[[int, int], object] | None = None,
+        metrics: Mapping[str, Any] | None = None,
+        dereference: bool = False,
     ) -> Checkpoint:
-        """Save files and folders as one checkpoint. `progress` gets new bytes and the total."""
-        tree = files.Tree(paths, skip=self._root.bonds)
+        """Save files and folders as one checkpoint. `progress` gets new bytes and the total.
+
+        With `dereference`, what a symlink leads to is saved in its place.
+        """
+        tree = files.Tree(paths, skip=self._root.bonds, dereference=dereference)
         if progress:
             tree.progress = lambda done: progress(done, tree.size_bytes)
-        return self._save(tree, pin, {})
+        if warning := tree.warning():
+            warnings.warn(warning, RuntimeWarning, stacklevel=2)
+        return self._save(tree, pin, {}, metrics)
 
-    def _save(
-        self, encoded: Mapping[str, Encoded], pin: str | None, ages: saving.Ages
-    ) -> Checkpoint:
+    def _extras(
+        self, pin: str | None, ages: saving.Ages, metrics: Mapping[str, Any] | None
+    ) -> saving.Extras:
         if pin is not None:
             saving.check_pin(pin)
+        return saving.Extras(pin, ages, ranking.read_metrics(metrics), self._rule)
 
+    def _save(
+        self,
+        encoded: Mapping[str, Encoded],
+        pin: str | None,
+        ages: saving.Ages,
+        metrics: Mapping[str, Any] | None = None,
+    ) -> Checkpoint:
+        extras = self._extras(pin, ages, metrics)
+        later.settle(self._root, self.name)
+        return self._commit(encoded, extras)
+
+    def _commit(self, encoded: Mapping[str, Encoded], extras: saving.Extras) -> Checkpoint:
         def write(log: Log | None) -> tuple[Log, r.Save]:
             log = log or Unborn(self._root, self.name)
-            record = saving.save(self._root, log, encoded, self._seen, pin, ages)
+            ranking.warn_if_misspelt(log, extras.best, extras.metrics)
+            record = saving.save(self._root, log, encoded, self._seen, extras)
             return log.born if isinstance(log, Unborn) else log, record
 
         log, record = access.using(self._root, self.name, write)
@@ -119,16 +189,19 @@ class Thread:
     ) -> dict[str, Any] | None:
         """The latest state, or None if there is none; or the state `at` an op count or a pin.
 
+        `at="best"` is the best by `keep_best`, unless a pin has that name.
+
         A key past its maximum age raises Stale, unless `refresh` can fetch it: that is a function
         of the key, or a dict of functions by key.
         """
         wanted, seen = checkpoints.key_list(keys), self._seen
+        later.wait(self._root, self.name)
         wrote = seen.wrote
 
         def read(log: Log | None) -> tuple[dict[str, Any] | None, list[str]]:
             if log is None and at is not None:
                 raise access.no_such_thread(self._root, self.name)
-            record = log and (checkpoints.head(log) if at is None else checkpoints.find(log, at))
+            record = log and (checkpoints.head(log) if at is None else self._find(log, at))
             if not log or not record:
                 seen.read = saving.NO_HEAD, wrote
                 return None, []
@@ -167,7 +240,7 @@ class Thread:
 
         def write(log: Log) -> list[str]:
             reader = Reader(log)
-            entries = checkpoints.entries(log, checkpoints.find(log, at))
+            entries = checkpoints.entries(log, self._find(log, at))
             found = {key: reader.locate(*entry) for key, entry in entries.items()}
             total = sum(stored.size for stored in found.values())
             again, started[:] = bool(started), [True]  # a prune can make this start over
@@ -195,9 +268,7 @@ class Thread:
     def pin(self, name: str, at: int | str | None = None) -> None:
         """Name a checkpoint, by default the latest, and keep it from retention."""
         saving.check_pin(name)
-        self._existing(
-            lambda log: saving.set_pin(self._root, log, name, checkpoints.find(log, at).op)
-        )
+        self._existing(lambda log: saving.set_pin(self._root, log, name, self._find(log, at).op))
 
     def unpin(self, name: str) -> None:
         def write(log: Log) -> None:
@@ -216,13 +287,18 @@ class Thread:
         label: str = "",
     ) -> "Thread":
         """Start a new thread from a checkpoint of this one. A forked run is held until retried."""
-        fork = Thread(self._root, name, self._keep_last)
-        self._existing(lambda log: forks.fork(self._root, log, name, at, edits or {}, label or ""))
+        fork = Thread(self._root, name, self._keep_last, self._keep_best)
+
+        def write(log: Log) -> None:
+            start = self._find(log, at).op if at == ranking.BEST else at
+            forks.fork(self._root, log, name, start, edits or {}, label or "")
+
+        self._existing(write)
         return fork
 
     def claim(self, wait: units.Duration = 0) -> Claim:
         """Be the thread's one holder for a `with` or `async with` block, or raise Busy."""
-        return Claim(self._root, self.name, wait)
+        return PatientClaim(self._root, self.name, wait)
 
     def result(self) -> Any:
         """A finished run's result."""
@@ -268,6 +344,7 @@ class Thread:
 
     def delete(self) -> bool:
         """Remove the thread and every byte that only it holds. False if there was none."""
+        later.wait(self._root, self.name)
         self._seen = saving.Seen()
         return access.retrying(
             self._root, self.name, lambda: removal.delete(self._root, self._impulse)

@@ -7,6 +7,7 @@ FOLDER is a thread's folder, such as ROOT/bonds/threads/NAME. It needs `zstandar
 """
 
 import base64
+import functools
 import json
 import sys
 from pathlib import Path
@@ -50,14 +51,30 @@ class Thread:
         return data
 
     def _own(self, at, key, recipe):
+        if "pieces" in recipe or "table" in recipe:
+            return self._pieces(recipe)
         if "json" in recipe:
             return _text_of(self._lines[at], ["values", key, "json"]).encode()
         if "raw" in recipe:
             return base64.b64decode(recipe["raw"])
         if "zstd" in recipe:
             return zstandard.decompress(base64.b64decode(recipe["zstd"]))
-        names = json.loads(self._blob(recipe["index"])) if "index" in recipe else recipe["blobs"]
-        return b"".join(map(self._blob, names))
+        return b"".join(map(self._blob, self._names(recipe)))
+
+    def _names(self, recipe):
+        return json.loads(self._blob(recipe["index"])) if "index" in recipe else recipe["blobs"]
+
+    def _pieces(self, recipe):
+        names = self._names(recipe)
+        pieces = json.loads(self._blob(recipe["table"])) if "table" in recipe else recipe["pieces"]
+
+        @functools.lru_cache(16)
+        def source(number, width):
+            if number == 0:
+                return zstandard.decompress(base64.b64decode(recipe["zstd"]))
+            return _join_planes(self._blob(names[number - 1]), width)
+
+        return b"".join(source(n, width)[at : at + size] for n, at, size, width, *_ in pieces)
 
     def value(self, at, key):
         recipe = self.records[at]["values"][key]
@@ -74,6 +91,16 @@ class Thread:
                 raise ValueError(f"{key} at offset {at} does not match its hash")
             self._cache[at, key] = data
         return self._cache[at, key]
+
+
+def _join_planes(data, width):
+    joined, step = bytearray(len(data)), width * 131072
+    for start in range(0, len(data), step):
+        block = data[start : start + step]
+        count = len(block) // width
+        for plane in range(width):
+            joined[start + plane : start + step : width] = block[plane * count :][:count]
+    return joined
 
 
 def _text_of(line, path):

@@ -12,14 +12,20 @@ from castore.text import count
 @click.argument("paths", metavar="PATH...", nargs=-1, required=True, type=click.Path(exists=True))
 @click.option("--pin", help="Name this checkpoint, and keep it from retention.")
 @click.option("--keep-last", type=click.IntRange(1), help="Drop checkpoints older than the last N.")
+@click.option("--dereference", is_flag=True, help="Save what each symlink leads to, in its place.")
 @common.json_option
 def save(
-    thread: str, paths: tuple[str, ...], pin: str | None, keep_last: int | None, as_json: bool
+    thread: str,
+    paths: tuple[str, ...],
+    pin: str | None,
+    keep_last: int | None,
+    dereference: bool,
+    as_json: bool,
 ) -> None:
     """Save files and folders as a thread's next checkpoint."""
     handle = common.open_store(create=True).thread(thread, keep_last=keep_last)
     with output.progress("saving") as advance:
-        checkpoint = handle.save_files(*paths, pin=pin, progress=advance)
+        checkpoint = handle.save_files(*paths, pin=pin, progress=advance, dereference=dereference)
     files = len(checkpoint.keys())
     text = f"saved {count(files, 'path')} as checkpoint {checkpoint.op} of {thread!r}"
     output.result(as_json, {"thread": thread, "op": checkpoint.op, "paths": files}, text)

@@ -39,6 +39,8 @@ SECTIONS = {
     "Intervene": dict.fromkeys(["answer", "retry", "resolve", "cancel", "fork"], "intervene"),
     "Keep": {
         "verify": "verify",
+        "pin": "pin",
+        "du": "du",
         "prune": "upkeep",
         "rm": "upkeep",
         "backup": "upkeep",

@@ -114,14 +114,19 @@ def _print(rows: Iterable[Row], oneline: bool, as_json: bool, paged: bool = Fals
 
 def _title(event: Event) -> str:
     op = paint(f"{event.op if event.checkpoint else '':>5}", "yellow")
-    pins = paint(f" ({', '.join(event.pins)})", "cyan") if event.pins else ""
+    marks = [*event.pins, *([f"best #{event.rank}"] if event.rank else [])]
+    pins = paint(f" ({', '.join(marks)})", "cyan") if marks else ""
     kind = paint(event.kind, _KIND_COLOURS.get(event.kind), bold=True)
     return f"{op} {kind}{pins} {paint(event.name)}".rstrip()
 
 
 def _details(event: Event, value: str) -> list[str]:
     who = ": ".join(filter(None, [event.by and f"by {event.by}", event.why]))
-    return list(filter(None, [event.summary, value and f"= {value}", who]))
+    metrics = " ".join(
+        f"{name}={number:.6g}" if isinstance(number, float) else f"{name}={number}"
+        for name, number in event.metrics.items()
+    )
+    return list(filter(None, [metrics, event.summary, value and f"= {value}", who]))
 
 
 def _short(event: Event, value: str) -> list[str]:

@@ -28,6 +28,16 @@ Shelf = Literal["agenda", "stalled", "history"]
 NO_JSON = Raw(b"")
 
 
+class Piece(Struct, array_like=True, omit_defaults=True, frozen=True, gc=False):
+    """A range of a recipe's inline bytes (source 0) or of its nth blob, which holds byte planes."""
+
+    source: Count
+    start: Count
+    length: Count
+    width: Annotated[int, Meta(ge=1, le=8)]
+    mark: bytes | None = None  # a hash of a small array, by which a later save knows it
+
+
 class Value(Struct, omit_defaults=True, gc=False):
     """A recipe: a value's own bytes, spliced with ranges of earlier values if it has `sources`."""
 
@@ -39,6 +49,8 @@ class Value(Struct, omit_defaults=True, gc=False):
     zstd: bytes | None = None
     blobs: list[Digest] | None = None
     index: Digest | None = None
+    pieces: list[Piece] | None = None
+    table: Digest | None = None  # a blob that lists the pieces
     sources: list[tuple[Count, str]] | None = None
     splice: list[tuple[Count, Count, Count]] | None = None
     delta: Count = 0

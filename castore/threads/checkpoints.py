@@ -3,14 +3,18 @@
 from collections.abc import Iterable, Iterator
 from typing import Any
 
+import msgspec
+
 from castore.errors import NotFound, UsageError
 from castore.graphs import lookup
 from castore.schema import records as r
+from castore.schema.plain import Rule
 from castore.schema.records import Record
+from castore.storage.content import blobs
 from castore.storage.content.reading import Reader
 from castore.storage.log.manifest import Log
 from castore.text import choices_hint, command
-from castore.threads import kinds
+from castore.threads import kinds, ranking
 from castore.threads.kind import Entries, newest_first, select
 from castore.values import inert
 from castore.views.diffing import Change, changes
@@ -22,23 +26,30 @@ def head(log: Log) -> Record | None:
     return kinds.of(log.state).head(log)
 
 
-def find(log: Log, at: At) -> Record:
-    """A checkpoint by op count (negative counts back from the head), pin or id; else the head."""
+def find(log: Log, at: At, rule: Rule | None = None) -> Record:
+    """A checkpoint by op count (negative counts back from the head), pin or id; else the head.
+
+    "best" is the best by `rule` or else the thread's own, unless a pin has that name.
+    """
     if not isinstance(at, int | str | None) and not hasattr(at, "__index__"):
         raise UsageError(f"at is {at!r:.60}", hint="pass an op count, a pin or an id")
-    found = head(log) if at is None else _search(log, at)
+    found = head(log) if at is None else _search(log, at, rule)
     if found is None:
         what = "checkpoints yet" if at is None else f"checkpoint {at!r}"
         listing = f"`{command('log', log.name)}` lists what it has"
         hint = choices_hint(str(at), log.state.pins, listing)
+        if at == ranking.BEST and log.state.shape == "plain":
+            hint = ranking.why_none(rule or ranking.rule_of(log))
         raise NotFound(f"thread {log.name!r} has no {what}", hint=hint)
     return kinds.of(log.state).latest_form(log, found)
 
 
-def _search(log: Log, at: int | str) -> Record | None:
+def _search(log: Log, at: int | str, rule: Rule | None) -> Record | None:
     if isinstance(at, str):
         if at in log.state.pins:
             at = log.state.pins[at]
+        elif at == ranking.BEST and (best := ranking.best_ops(log, rule)):
+            at = best[0]
         elif is_number(at):
             at = int(at)
         else:
@@ -110,6 +121,7 @@ def diff(old: Reader, before: Record | None, new: Reader, after: Record) -> Iter
 def _hashes(reader: Reader, record: Record) -> dict[str, tuple[str, str] | None]:
     found: dict[str, tuple[str, str] | None] = {}
     for key, entry in entries(reader.log, record).items():
-        value = reader.locate(*entry).value
-        found[key] = (value.type, value.hash) if value.hash else None
+        value = (stored := reader.locate(*entry)).value
+        digest = blobs.digest_of(msgspec.json.encode(value)) if stored.is_pieced else value.hash
+        found[key] = (value.type, digest) if digest else None
     return found | dict.fromkeys(record.rebuilt if isinstance(record, r.Node) else ())

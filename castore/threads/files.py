@@ -11,6 +11,7 @@ from castore.errors import Conflict, StorageError, UsageError
 from castore.storage.content.packing import STREAM_MIN_BYTES, Encoded
 from castore.storage.content.reading import Reader, Stored
 from castore.system import host
+from castore.text import count
 
 Progress = Callable[[int], object]
 FILE_TYPES = ("file", "executable", "symlink", "folder")
@@ -41,7 +42,10 @@ def _touching(path: str, verb: str) -> Iterator[None]:
 class Tree(Mapping[str, Encoded]):
     """Files by their relative path. Each is read only when its turn comes."""
 
-    def __init__(self, paths: Sequence[str | os.PathLike[str]], skip: str) -> None:
+    def __init__(
+        self, paths: Sequence[str | os.PathLike[str]], skip: str, dereference: bool = False
+    ) -> None:
+        self._dereference = dereference
         self.size_bytes = 0
         self.progress: Progress = lambda _: None
         self._found: dict[str, tuple[str, os.stat_result]] = {}
@@ -59,16 +63,21 @@ class Tree(Mapping[str, Encoded]):
                 raise _clash(key)
 
     def _walk(self, top: str, top_name: str) -> None:
-        todo = [(top, top_name, True)]
+        todo: list[tuple[str, str, tuple[os.stat_result, ...]]] = [(top, top_name, ())]
         while todo:
-            path, name, named = todo.pop()
+            path, name, above = todo.pop()
             with _touching(path, "read"):
-                found = os.stat(path) if named else os.lstat(path)
+                found = os.stat(path) if self._dereference or not above else os.lstat(path)
                 if stat.S_ISDIR(found.st_mode):
                     if self._skip and os.path.samestat(found, self._skip):
                         continue
-                    entries = sorted(os.listdir(path), reverse=True)
-                    todo += [(os.path.join(path, e), os.path.join(name, e), False) for e in entries]
+                    if any(os.path.samestat(found, folder) for folder in above):
+                        raise UsageError(
+                            f"{path} leads back to a folder that holds it",
+                            hint="remove that link, or save links as links",
+                        )
+                    entries, above = sorted(os.listdir(path), reverse=True), (*above, found)
+                    todo += [(os.path.join(path, e), os.path.join(name, e), above) for e in entries]
                     if entries or not name:
                         continue
             if stat.S_IFMT(found.st_mode) not in (stat.S_IFREG, stat.S_IFDIR, stat.S_IFLNK):
@@ -78,6 +87,27 @@ class Tree(Mapping[str, Encoded]):
             if not os.path.samestat(self._found.setdefault(_key(name), (path, found))[1], found):
                 raise _clash(name)
             self.size_bytes += found.st_size if stat.S_ISREG(found.st_mode) else 0
+
+    def warning(self) -> str:
+        """Names the symlinks whose data an extracted copy would lack, if there are any."""
+        links = [key for key, (_, found) in self._found.items() if stat.S_ISLNK(found.st_mode)]
+        if not links:
+            return ""
+        saved = {".", *self._found, *(parent for key in self._found for parent in _parents(key))}
+        loose = [key for key in links if not self._stays_within(key, saved)]
+        if not loose:
+            return ""
+        shown = ", ".join(loose[:3]) + (", ..." if loose[3:] else "")
+        return (
+            f"what {count(len(loose), 'link')} point{'s' * (len(loose) == 1)} to is not saved "
+            f"({shown}); --dereference, or dereference=True, saves the data in place of each link"
+        )
+
+    def _stays_within(self, key: str, saved: set[str]) -> bool:
+        target = _key(os.fsdecode(b"".join(self[key].segments())))
+        there = os.path.normpath(os.path.join(os.path.dirname(key), target))
+        through_link = any(parent in self._found for parent in _parents(there))  # checked itself
+        return there in saved or through_link
 
     def __len__(self) -> int:
         return len(self._found)

@@ -36,7 +36,7 @@ class Kind(ABC):
 
     @abstractmethod
     def keep_last(self, log: Log, count: int) -> Plan:
-        """Keep the newest `count` checkpoints and the pinned ones."""
+        """Keep the newest `count` checkpoints and the pinned and best ones."""
 
     def head(self, log: Log) -> Record | None:
         return next(newest_first(log), None)

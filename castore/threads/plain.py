@@ -9,6 +9,7 @@ from castore.schema.records import Record, Save
 from castore.storage.content.packing import Encoded
 from castore.storage.log.manifest import Log
 from castore.system import clock
+from castore.threads import ranking
 from castore.threads.kind import Copies, Entries, Entry, Kind, Plan, notes_since
 
 
@@ -39,14 +40,15 @@ class Plain(Kind):
         if not isinstance(start, Save):
             raise UsageError(f"checkpoint {start.op} is no save", hint="fork from an earlier one")
         ages = {k: (clock.now(), age[1]) if k in edits else age for k, age in start.ages.items()}
-        yield replace(start, pin=None, ages=ages), edits
+        metrics = {} if edits else start.metrics  # they measured the state as it was
+        yield replace(start, pin=None, ages=ages, metrics=metrics), edits
 
     def keep_last(self, log: Log, count: int) -> Plan:
         if log.state.checkpoints <= count:
             return Plan((), 0)
-        pinned = set(log.state.pins.values())
+        spared = {*log.state.pins.values(), *ranking.best_ops(log)}
         saves = [(each.at, each.op) for each in log.records() if isinstance(each, Save)]
-        kept = {at for at, _ in saves[-count:]} | {at for at, op in saves if op in pinned}
+        kept = {at for at, _ in saves[-count:]} | {at for at, op in saves if op in spared}
         notes = notes_since(log, saves[-count:][0][0])
         records = (each for each in log.records() if each.at in kept or each.at in notes)
         return Plan(records, len(saves) - len(kept))

@@ -20,15 +20,17 @@ _GROWTH_MIN_BYTES = 16 * 1024
 
 
 def keep_up(root: Root, name: str, state: State, count: int) -> None:
-    """Prune after a write, once the thread has grown by a fifth: a constant cost for each byte."""
-    grown = state.size - state.pruned_size
-    enough = grown >= max(_GROWTH_MIN_BYTES, state.pruned_size // 5)
+    """Prune after a write, once the thread has grown by enough to pay for a new manifest."""
+    cost = state.pruned_size // 5
+    if state.shape == "plain":  # blobs stay in place, so a large base that never changes is free
+        cost = min(cost, state.checkpoints * _GROWTH_MIN_BYTES)
+    enough = state.size - state.pruned_size >= max(_GROWTH_MIN_BYTES, cost)
     if enough and state.checkpoints > count:
         try:
             apply(root, name, lambda log: keep_last(log, count), f"keep_last={count}", wait=False)
         except Error as error:  # the write itself is safe, so its caller must not think it failed
             warnings.warn(
-                f"old checkpoints were not dropped: {error}", RuntimeWarning, stacklevel=4
+                f"old checkpoints were not dropped: {error}", RuntimeWarning, stacklevel=5
             )
 
 

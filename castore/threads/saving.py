@@ -2,10 +2,14 @@
 
 from collections.abc import Collection, Mapping
 from functools import partial
+from typing import NamedTuple
+
+from msgspec.structs import replace
 
 from castore import units
 from castore.errors import Conflict, UsageError
 from castore.schema import status
+from castore.schema.plain import Metric, Rule
 from castore.schema.records import Header, Pin, Record, Save, Value
 from castore.storage.content.packing import Encoded, Packer
 from castore.storage.content.reading import Reader
@@ -14,7 +18,7 @@ from castore.storage.log.manifest import Log
 from castore.storage.root import Root
 from castore.system import clock
 from castore.text import is_utf8
-from castore.threads import checkpoints, claims
+from castore.threads import checkpoints, claims, ranking
 from castore.values import encoding
 
 Head = tuple[str, int]  # an incarnation and an op count
@@ -85,11 +89,18 @@ class Seen:
         return bool(own) or self.is_blank
 
 
-def save(
-    root: Root, log: Log, encoded: Mapping[str, Encoded], seen: Seen, pin: str | None, ages: Ages
-) -> Save:
+class Extras(NamedTuple):
+    """What a save records beside its values."""
+
+    pin: str | None
+    ages: Ages
+    metrics: dict[str, Metric]
+    best: Rule | None
+
+
+def save(root: Root, log: Log, encoded: Mapping[str, Encoded], seen: Seen, extras: Extras) -> Save:
     """Commit a state, unless the head has moved since the handle last read or wrote it."""
-    record = Save(pin)
+    record, ages = Save(extras.pin, metrics=extras.metrics), extras.ages
     values: dict[str, Value] = {}
 
     def pack(packer: Packer) -> dict[str, Value]:
@@ -109,7 +120,8 @@ def save(
         claims.check_held(root, log)
         if not seen.has_head_of(log):
             raise moved_head(log.name)
-        return status.mark_if_changed(record, log.state, "save")
+        ruled = replace(record, best=extras.best or ranking.rule_of(log))
+        return status.mark_if_changed(ruled, log.state, "save")
 
     try:
         seen.writing[id(values)] = values

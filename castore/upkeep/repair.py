@@ -73,8 +73,7 @@ def _restore_blobs(root: Root, salvage: Salvage) -> Iterator[Finding]:
     reader = Reader(salvage)
     for record in salvage.whole:
         for key, value in record.values.items():
-            if value.index:
-                yield from _relink(root, salvage, [value.index])
+            yield from _relink(root, salvage, [*filter(None, [value.index, value.table])])
             with suppress(Damaged):
                 yield from _relink(root, salvage, reader.digests(Stored(record.at, key, value)))
 

@@ -8,10 +8,11 @@ from castore import units
 from castore.graphs import lookup
 from castore.graphs.kind import keys_of
 from castore.schema import records as r
+from castore.schema.plain import Metric
 from castore.schema.records import Record
 from castore.storage.log.manifest import Log
 from castore.text import count
-from castore.threads import checkpoints, kind
+from castore.threads import checkpoints, kind, ranking
 
 
 @dataclass(frozen=True)
@@ -32,9 +33,12 @@ class Event:
     keys: list[str] = field(default_factory=list)
     traceback: str = ""
     origin: r.Origin | None = None
+    metrics: dict[str, Metric] = field(default_factory=dict)
+    rank: int | None = None  # among the best checkpoints, from 1
 
 
 def events(log: Log, records: Iterable[Record]) -> Iterator[tuple[Record, Event]]:
+    ranks = {op: rank for rank, op in enumerate(ranking.best_ops(log), 1)}
     for record in records:
         if described := _describe(record):
             own = kind.is_listed(record)
@@ -55,6 +59,8 @@ def events(log: Log, records: Iterable[Record]) -> Iterator[tuple[Record, Event]
                 keys=list(keys_of(record)) if own else [],
                 traceback=error.traceback if error else "",
                 origin=origin,
+                metrics=record.metrics if isinstance(record, r.Save) else {},
+                rank=ranks.get(record.op) if own else None,
             )
             yield record, event
 
@@ -98,6 +104,10 @@ def _describe(record: Record) -> tuple[str, str] | None:
             return "", f"to {record.to}"
         case r.Retried():
             return ", ".join(record.forget), "discarded, to run again" if record.forget else ""
+        case r.Unwind():
+            return "", "to be cancelled once it has cleaned up"
+        case r.Aborted():
+            return "", "ended by its own code"
         case r.Note() | r.Done():
             return "", ""
     return None
@@ -113,6 +123,10 @@ def _describe_call(record: r.Call) -> tuple[str, str] | None:
             return record.slot, "result given" if record.by else took
         case r.Ask(deadline=float(deadline)):
             return record.slot, f"until {units.show_time(deadline)}"
+        case r.Patch():
+            return record.slot, "keeps the old path" if record.old else "takes the new path"
+        case r.Answer(cancelled=True):
+            return record.slot, "cancelled"
         case r.Answer(timed_out=True):
             return record.slot, "woke" if record.name == "sleep" else "timed out"
         case r.Intent():

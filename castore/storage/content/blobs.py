@@ -1,7 +1,9 @@
 """Blob files: zstd frames named by the BLAKE3 of their contents, shared through the pool."""
 
 import threading
+from collections.abc import Iterator
 from contextlib import suppress
+from typing import Any
 
 import zstandard
 from blake3 import blake3
@@ -14,6 +16,13 @@ from castore.storage.root import Root
 from castore.system import fs
 
 BLOB_MAX_BYTES = 64 * 2**20
+
+_STREAMED_BYTES = 2**20  # at a time, so that they stay in the cache
+_FRAME_HEADER_MAX_BYTES = 18
+# Floats seldom repeat. This barely looks for matches, and leaves the work to the entropy coder.
+_FOR_FLOATS = zstandard.ZstdCompressionParameters(
+    strategy=zstandard.STRATEGY_FAST, window_log=17, hash_log=6, min_match=7
+)
 
 
 class _Codecs(threading.local):
@@ -34,6 +43,18 @@ def compress(data: Buffer) -> bytes:
     return _codecs.compressor.compress(data)
 
 
+def streamed(data: memoryview, floating: bool) -> Iterator[bytes]:
+    """A frame in parts, each made when it is asked for."""
+    if floating:
+        compressor = zstandard.ZstdCompressor(compression_params=_FOR_FLOATS)
+    else:
+        compressor = zstandard.ZstdCompressor(level=3)
+    stream = compressor.compressobj(len(data))
+    for start in range(0, len(data), _STREAMED_BYTES):
+        yield stream.compress(data[start : start + _STREAMED_BYTES])
+    yield stream.flush()
+
+
 def decompress(frame: bytes) -> bytes | None:
     """A frame's contents; None if it is broken, or claims more than any blob holds."""
     with suppress(zstandard.ZstdError):
@@ -49,6 +70,44 @@ def read_frame(folder: fs.Dir, path: str) -> bytes:
 def contents(frame: bytes, digest: str) -> bytes | None:
     data = decompress(frame)
     return data if data is not None and digest_of(data) == digest else None
+
+
+class _Input:
+    def __init__(self, file: fs.File) -> None:
+        self._file, self._at = file, 0
+
+    def read(self, size: int) -> bytes:
+        data = self._file.read(self._at, size)
+        self._at += len(data)
+        return data
+
+
+def check(folder: fs.Dir, path: str, digest: str, into: memoryview | None = None) -> int:
+    """A file's size if it is that blob, else 0. It is never held whole, except in `into`."""
+    with folder.open(path) as file, suppress(zstandard.ZstdError):
+        size = zstandard.frame_content_size(file.read(0, _FRAME_HEADER_MAX_BYTES))
+        if not 0 <= size <= BLOB_MAX_BYTES or (into is not None and len(into) != size):
+            return 0
+        source: Any = _Input(file)
+        stream = zstandard.ZstdDecompressor().stream_reader(
+            source, _STREAMED_BYTES, True, closefd=False
+        )
+        hasher, spare = blake3(), memoryview(bytearray(0 if into else min(size, _STREAMED_BYTES)))
+        for start in range(0, size, _STREAMED_BYTES):
+            block = (into[start:] if into else spare)[: min(size - start, _STREAMED_BYTES)]
+            if stream.readinto(block) != len(block):
+                return 0
+            hasher.update(block)
+        if hasher.hexdigest() == digest and not stream.read(1):
+            return file.stat().st_size
+    return 0
+
+
+def read_into(log: Log, digest: str, into: memoryview | None) -> bool:
+    """False if the blob is not there, not whole, or of another size. `read` says which."""
+    with suppress(FileNotFoundError, IsADirectoryError):
+        return bool(check(log.folder, path_in(log, digest), digest, into))
+    return False
 
 
 def path_in(log: Log, digest: str) -> str:
@@ -83,7 +142,8 @@ def require_sound(log: Log, digest: str) -> None:
     """Read a blob before anything new rests on it, once for each process."""
     found = log.folder.stat(path := path_in(log, digest))
     if found is None or _sound.get((digest, found.st_ino)) != found.st_mtime_ns:
-        read(log, digest)
+        if not read_into(log, digest, None):
+            read(log, digest)
         vouch(log.folder, path, digest)
 
 

@@ -1,18 +1,22 @@
-"""From a value's bytes to a recipe: a reference, a delta, an inline blob or chunks."""
+"""From a value's bytes to a recipe: a reference, a delta, an inline blob, chunks or pieces."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import suppress
+from functools import cache, partial
 from typing import NamedTuple, Self
 
 import msgspec
 from blake3 import blake3
 
 from castore.errors import Damaged
+from castore.schema.envelope import Piece
 from castore.schema.records import Record, Value
-from castore.storage.content import blobs, delta
+from castore.storage.content import blobs, delta, piecing
 from castore.storage.content.blob_queue import BlobQueue
 from castore.storage.content.chunking import CHUNK_MIN_BYTES, Buffer, chunks
 from castore.storage.content.reading import SPLICED_MAX_BYTES, Reader, Stored
 from castore.storage.content.scratch import Scratch
+from castore.storage.content.segments import Segments, Span, bytes_of
 from castore.storage.log.manifest import Log
 from castore.storage.root import Root
 
@@ -25,6 +29,7 @@ _READABLE_BYTES = 1024
 _SOURCE_MIN_BYTES = 128
 _INLINE_BYTES_PER_RECORD = 4 * 2**20
 _LISTED_BLOBS_MAX = 1024
+_LISTED_PIECES_MAX = 128
 # Every 64th delta is taken against the value 64 back, and every 4,096th against the one 4,096
 # back. So a chain is under 200 deep, and a byte is stored at most once for each level.
 _SKIPS = (4096, 64)
@@ -59,16 +64,36 @@ class Packer:
             self.stored = self._files.finish(error)
 
     @property
-    def _queue(self) -> BlobQueue:
+    def queue(self) -> BlobQueue:
         self._files = self._files or BlobQueue(self._log, self._scratch)
         return self._files
 
     def pack_all(self, encoded: Mapping[str, Encoded], before: Record | None) -> dict[str, Value]:
         """Recipes for a record's values, each against the same key of an earlier record."""
-        return {
-            key: self.tiny(plain) or self.pack(key, plain, self.base(before, key))
-            for key, plain in encoded.items()
-        }
+        values: dict[str, Value] = {}
+        begun: dict[str, Callable[[], Value]] = {}  # arrays are written while the rest is planned
+        known = cache(partial(self.marks, before)) if before else dict
+        for key, plain in encoded.items():
+            if isinstance(plain.data, Segments) and piecing.suits(plain.data):
+                values[key] = Value()  # which keeps its place in the order
+                begun[key] = self._begin_pieces(plain.type, plain.data, known)
+            else:
+                values[key] = self.tiny(plain) or self.pack(key, plain, self.base(before, key))
+        for key, finish in begun.items():
+            values[key] = _or_reference(key, finish(), self.base(before, key))
+        return values
+
+    def marks(self, record: Record | None) -> piecing.Known:
+        """The small arrays that a record has in bundles, under any of its keys."""
+        return self._marks(self.base(record, key) for key in (record.values if record else ()))
+
+    def _marks(self, values: Iterable[Stored | None]) -> piecing.Known:
+        known: dict[bytes, Span] = {}
+        for stored in values:
+            with suppress(Damaged):
+                spans = self.reader.spans(stored) if stored and stored.is_pieced else []
+                known.update((span.mark, span) for span in spans if span.mark)
+        return known
 
     def tiny(self, plain: Encoded, limit: int = _TINY_BYTES) -> Value | None:
         """The recipe of a value so small that no earlier one is worth a look."""
@@ -88,9 +113,11 @@ class Packer:
     ) -> Value:
         """A recipe for `plain`. `base` is its last version; `hints` may hold some of its bytes."""
         data = plain.data
+        if isinstance(data, Segments) and piecing.suits(data):
+            known = partial(self._marks, [base, *hints])
+            return _or_reference(key, self._begin_pieces(plain.type, data, known)(), base)
         if not isinstance(data, bytes) or len(data) > SPLICED_MAX_BYTES:
-            value = self._chunked(Value(plain.type), plain.segments())
-            return reference(key, base) if base and base.value == value else value
+            return _or_reference(key, self._chunked(Value(plain.type), plain.segments()), base)
         size = len(data)
         digest = blobs.digest_of(data) if size > _HASHED_BYTES else None
         for other in (base, *hints):
@@ -158,7 +185,7 @@ class Packer:
     def _with_own(self, value: Value, data: bytes) -> Value:
         """Give a recipe its own bytes: in the line if they are small, else in blob files."""
         if len(data) > CHUNK_MIN_BYTES:
-            return self._listing(value, [self._queue.add(chunk) for chunk in chunks([data])])
+            return self._listing(value, [self.queue.add(chunk) for chunk in chunks([data])])
         room = min(self._root.config.inline_max, max(self._inline_left, RAW_BYTES))
         readable = value.type == "json" and value.splice is None
         if readable and 0 < len(data) <= min(room, _READABLE_BYTES):
@@ -168,26 +195,65 @@ class Packer:
         elif len(frame := blobs.compress(data)) <= room:
             value.zstd = data = frame
         else:
-            return self._listing(value, [self._queue.add(data, frame)])
+            return self._listing(value, [self.queue.add(data, frame)])
         self._inline_left -= len(data)
         return value
 
     def _chunked(self, value: Value, segments: Iterable[Buffer]) -> Value:
         whole, digests = blake3(), []
         for chunk in chunks(segments):
-            digests.append(self._queue.add(chunk))
+            digests.append(self.queue.add(chunk))
             whole.update(chunk)
             value.size += len(chunk)
         value.hash = whole.hexdigest()
         return self._listing(value, digests)
 
+    def _begin_pieces(
+        self, type: str, segments: Segments, known: Callable[[], piecing.Known]
+    ) -> Callable[[], Value]:
+        """Start on the blobs. What is returned waits for them, and gives the recipe."""
+        value, (text, *parts) = Value(type, segments.size), segments.parts
+        frame = blobs.compress(bytes_of(text)) if len(text) <= STREAM_MIN_BYTES else None
+        inline: list[Span] = []
+        if frame and len(frame) <= min(self._root.config.inline_max, self._inline_left):
+            value.zstd, inline = frame, [Span("", 0, len(text), 1)]
+            self._inline_left -= len(frame)
+        piecer = piecing.Piecer(self.queue, parts if inline else segments.parts, known)
+
+        def finish() -> Value:
+            self.queue.crew.settle()
+            return self._pieced(value, [*inline, *(s for spans in piecer.spans() for s in spans)])
+
+        return finish
+
+    def _pieced(self, value: Value, spans: list[Span]) -> Value:
+        digests = [*dict.fromkeys(span.digest for span in spans if span.digest)]
+        sources = {digest: number for number, digest in enumerate(["", *digests])}
+        pieces = [
+            Piece(sources[span.digest], span.start, span.length, span.width, span.mark or None)
+            for span in spans
+        ]
+        if len(pieces) <= _LISTED_PIECES_MAX:
+            value.pieces = pieces
+        else:
+            value.table = self._listed(pieces)
+        return self._listing(value, digests)
+
+    def _listed(self, items: Sequence[object]) -> str:
+        digest = self.queue.add(listing := msgspec.json.encode(items))
+        self._root.values.put(digest, listing, len(listing))
+        return digest
+
     def _listing(self, value: Value, digests: list[str]) -> Value:
         if len(digests) <= _LISTED_BLOBS_MAX:
             value.blobs = digests
         else:
-            value.index = self._queue.add(listing := msgspec.json.encode(digests))
-            self._root.values.put(value.index, listing, len(listing))
+            value.index = self._listed(digests)
         return value
+
+
+def _or_reference(key: str, value: Value, base: Stored | None) -> Value:
+    return reference(key, base) if base and base.value == value else value
 
 
 def reference(key: str, stored: Stored) -> Value:

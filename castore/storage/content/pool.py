@@ -18,9 +18,10 @@ def take(root: Root, digest: str, path: str) -> int:
     """Link the pool's copy to `path`, if it has one that is whole. Returns its size."""
     pooled = f"{layout.POOL}/{layout.blob(digest)}"
     with suppress(OSError):
-        frame = blobs.read_frame(root.dir, pooled)
-        if blobs.contents(frame, digest) is not None and root.dir.link(pooled, root.dir, path):
-            return len(frame)
+        if (size := blobs.check(root.dir, pooled, digest)) and root.dir.link(
+            pooled, root.dir, path
+        ):
+            return size
     return 0
 
 

@@ -2,17 +2,24 @@
 
 from bisect import bisect_right
 from collections.abc import Iterator
+from functools import partial
 from itertools import accumulate
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import msgspec
 from blake3 import blake3
 
 from castore.errors import Damaged
+from castore.schema.envelope import Piece
 from castore.schema.records import Digest, Record, Value
 from castore.storage.cache import Cache
 from castore.storage.content import blobs
+from castore.storage.content.pieces import Pieces
+from castore.storage.content.planes import WIDTHS
+from castore.storage.content.segments import Span
 from castore.storage.log.manifest import Log
+
+T = TypeVar("T")
 
 SPLICED_MAX_BYTES = 64 * 2**20
 DEPTH_MAX = 200
@@ -32,6 +39,10 @@ class Stored(NamedTuple):
     @property
     def size(self) -> int:
         return self.value.size or len(self.value.json) or len(self.value.raw or b"")
+
+    @property
+    def is_pieced(self) -> bool:
+        return self.value.pieces is not None or self.value.table is not None
 
 
 class Reader:
@@ -88,23 +99,47 @@ class Reader:
         """The blob files that hold a value's own bytes, in order."""
         if stored.value.index is None:
             return stored.value.blobs or []
-        index, cache = stored.value.index, self._cache
+        return self._listed(stored, stored.value.index, list[Digest])
+
+    def _listed(self, stored: Stored, index: str, shape: type[T]) -> T:
+        cache = self._cache
         if (listing := cache.get(index) if cache else None) is None:
             listing = blobs.read(self.log, index)
             if cache:
                 cache.put(index, listing, len(listing))
         try:
-            return msgspec.json.decode(listing, type=list[Digest])
+            return msgspec.json.decode(listing, type=shape)
         except msgspec.MsgspecError:
             raise self._broken(stored) from None
 
     def files(self, stored: Stored) -> list[str]:
         """Every blob file that a recipe names."""
-        return [*self.digests(stored), *([stored.value.index] if stored.value.index else [])]
+        return [*self.digests(stored), *filter(None, [stored.value.index, stored.value.table])]
+
+    def spans(self, stored: Stored) -> list[Span]:
+        """A value's pieces, with their blobs by name."""
+        value, digests = stored.value, ["", *self.digests(stored)]
+        pieces = self._listed(stored, value.table, list[Piece]) if value.table else value.pieces
+        if any(each.source >= len(digests) or each.width not in WIDTHS for each in pieces or ()):
+            raise self._broken(stored)
+        return [
+            Span(digests[each.source], each.start, each.length, each.width, each.mark or b"")
+            for each in pieces or ()
+        ]
+
+    def pieces(self, stored: Stored) -> Pieces:
+        value = stored.value
+        own = (value.raw or b"") if value.zstd is None else blobs.decompress(value.zstd)
+        found = Pieces(self.log, self.spans(stored), own or b"", partial(self._broken, stored))
+        if own is None or found.size != stored.size:
+            raise self._broken(stored)
+        return found
 
     def _own(self, stored: Stored) -> Iterator[bytes]:
         value = stored.value
-        if value.json:
+        if stored.is_pieced:
+            yield from map(bytes, self.pieces(stored).read(0, stored.size))
+        elif value.json:
             yield bytes(value.json)
         elif value.raw is not None:
             yield value.raw

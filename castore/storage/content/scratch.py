@@ -5,7 +5,7 @@ and a blob in a thread's folder that no record names, seen under the manifest's 
 """
 
 import errno
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from typing import Self
 
@@ -16,6 +16,8 @@ from castore.storage.content.chunking import Buffer
 from castore.storage.log.manifest import Log, Moved
 from castore.storage.root import Root
 from castore.system import fs, locks, shelter
+
+Frame = bytes | Iterable[bytes]
 
 _LOCK = "lock"
 _NO_LINK = (errno.EMLINK, errno.EXDEV, errno.EPERM, errno.EACCES, errno.ENOTSUP, errno.ENOENT)
@@ -28,6 +30,7 @@ class Scratch:
         self, root: Root, impulse: str, before_opening: Callable[[], object] | None = None
     ) -> None:
         self.path = ""
+        self.has_annexes = False  # which other NFS clients may have made
         self._root, self._impulse, self._before_opening = root, impulse, before_opening
         self._lock: fs.File | None = None
         self._written: set[str] = set()
@@ -46,7 +49,7 @@ class Scratch:
     def _remove(self, leaving_word: bool) -> None:
         """A folder that is left tells the next beat to sweep the thread."""
         store = self._root.dir
-        for entry in store.names(self.path):
+        for entry in store.names(self.path, fresh=self.has_annexes):
             if entry != _LOCK:
                 pool.remove(self._root, store, f"{self.path}/{entry}")
         assert self._lock is not None
@@ -80,15 +83,19 @@ class Scratch:
     def _path(self, digest: str) -> str:
         return f"{self.path}/{layout.blob(digest)}"
 
-    def add(self, log: Log, digest: str, data: Buffer, frame: bytes | None = None) -> int:
+    def add(self, log: Log, digest: str, data: Buffer, frame: Frame | None = None) -> int:
         """Write a blob unless the thread has it. Returns the bytes that the thread will gain."""
-        if digest in self._written or self._reuse(log, digest):
+        if digest in self._written or self.reuse(log, digest):
             return 0
         store, path = self._root.dir, self._path(digest)
         large = len(data) >= pool.MIN_BYTES
         if not (size := large and pool.take(self._root, digest, path)):
-            store.write_new(path, frame := frame or blobs.compress(data))
-            size = len(frame)
+            frame = frame or blobs.compress(data)
+            with store.open(path, fs.NEW) as file:
+                for part in filter(None, [frame] if isinstance(frame, bytes) else frame):
+                    file.write(size, part)
+                    size += len(part)
+                file.sync()
             if large:
                 pool.offer(self._root, digest, path)
         blobs.vouch(store, path, digest)
@@ -99,7 +106,8 @@ class Scratch:
         self._written.add(digest)
         self._new.add(digest)
 
-    def _reuse(self, log: Log, digest: str) -> bool:
+    def reuse(self, log: Log, digest: str) -> bool:
+        """Whether the thread has that blob, whole. If so, `hand_over` checks that it still does."""
         if not log.end or not log.folder.is_file(blobs.path_in(log, digest)):
             return False
         try:
@@ -124,6 +132,17 @@ class Scratch:
         self._note(digest)
         found = self._root.dir.stat(self._path(digest))
         return found.st_size if found else 0
+
+    def receive(self, log: Log, folder: str, digest: str) -> int:
+        """Take a blob from an `Annex`. Returns the bytes that the thread will gain."""
+        self.open()
+        store, path = self._root.dir, self._path(digest)
+        store.link(f"{folder}/{layout.blob(digest)}", store, path)
+        blobs.vouch(store, path, digest)
+        self._note(digest)
+        found = store.stat(path)
+        known = log.end and log.folder.is_file(blobs.path_in(log, digest))
+        return found.st_size if found and not known else 0
 
     def fetch(self, log: Log, source: Log, digest: str) -> int:
         """Copy a blob from another store, unless this one has it. Returns the bytes copied."""

@@ -1,0 +1,68 @@
+"""Copying an encoded state, so that its owner may go on changing it."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+
+from castore.storage.content import crew, planes
+from castore.storage.content.packing import Encoded
+from castore.storage.content.segments import Items, Segment, Segments, bytes_of
+
+_COPY_BYTES = 32 * 2**20  # for one thread at a time
+_THREADED_MIN_BYTES = 2**20
+_COPIERS_MAX = 16
+_ALIGNMENT_BYTES = 64
+
+
+def size_of(encoded: Mapping[str, Encoded]) -> int:
+    found = (plain.data for plain in encoded.values())
+    return sum(data.size if isinstance(data, Segments) else len(_whole(data)) for data in found)
+
+
+def take(encoded: Mapping[str, Encoded]) -> dict[str, Encoded]:
+    """All of it goes into one block of memory, which is freed as one."""
+    large = {key: plain.data for key, plain in encoded.items() if isinstance(plain.data, Segments)}
+    live = [part for segments in large.values() for part in segments.parts if _is_live(part)]
+    free = crew.allocate(sum(_padded(len(part)) for part in live))
+
+    def copied(part: Segment) -> Segment:
+        nonlocal free
+        data = memoryview(bytes_of(part))
+        if _is_live(part):
+            copy, free = free[: len(data)], free[_padded(len(data)) :]
+            _copy(data, copy, hands)
+            data = copy
+        if isinstance(part, Items):
+            return replace(part, fetch=lambda: data, copies=False)
+        return data if _is_live(part) else part
+
+    with crew.Crew(crew.size_up_to(_COPIERS_MAX)) as hands:
+        copies = {key: Segments([*map(copied, each.parts)]) for key, each in large.items()}
+    return {
+        key: Encoded(plain.type, copies[key] if key in copies else _whole(plain.data))
+        for key, plain in encoded.items()
+    }
+
+
+def _whole(data: object) -> bytes:
+    assert isinstance(data, bytes)
+    return data
+
+
+def _is_live(part: Segment) -> bool:
+    """Whether these are bytes that their owner can still change."""
+    if isinstance(part, Items):
+        return not part.copies
+    return isinstance(part, memoryview) and type(part.obj) is not bytes
+
+
+def _padded(size: int) -> int:
+    return size + -size % _ALIGNMENT_BYTES
+
+
+def _copy(data: memoryview, into: memoryview, hands: crew.Crew) -> None:
+    if len(data) < _THREADED_MIN_BYTES:
+        into[:] = data
+        return
+    for start in range(0, len(data), _COPY_BYTES):
+        part = slice(start, start + _COPY_BYTES)
+        hands.start(planes.copy, data[part], into[part])

@@ -1,0 +1,133 @@
+"""Where a store's bytes are. Threads share a blob by hard link, so its links say who has it."""
+
+import os
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field
+
+from castore.errors import Error
+from castore.schema.records import Record
+from castore.storage import access, layout
+from castore.storage.content import scratch
+from castore.storage.content.reading import Reader, Stored
+from castore.storage.log.manifest import Log
+from castore.storage.root import Root
+from castore.storage.tree import survey
+from castore.system import fs, shelter
+from castore.threads import retention
+from castore.upkeep import pruning
+
+
+@dataclass
+class Usage:
+    """In bytes. `own` is what deleting the thread would free, and `reclaimable` what a prune would.
+
+    In a total, `thread` is None, and a file that several threads share counts once.
+    """
+
+    thread: str | None
+    checkpoints: int = 0
+    own: int = 0
+    shared: int = 0
+    reclaimable: int = 0
+
+
+@dataclass
+class Report:
+    threads: list[Usage] = field(default_factory=list)
+    total: Usage = field(default_factory=lambda: Usage(None))
+    problems: list[str] = field(default_factory=list)
+
+
+@dataclass(frozen=True)
+class _File:
+    inode: int
+    size: int
+    holders: int  # its links, but for the pool's
+
+
+def measure(root: Root, names: Sequence[str] | None, rules: pruning.Rules) -> Report:
+    """Reads every record of those threads, or of all, and changes nothing."""
+    report, shared, dropped = Report(), set[_File](), Counter[_File]()
+    planned = {each.thread: each.action for each in pruning.prune(root, rules, names, dry_run=True)}
+
+    def look(log: Log) -> tuple[Usage, list[_File], list[_File]]:
+        blobs = _blobs(root, log.folder, log.blobs)
+        rest = (log.folder.stat(name) for name in log.folder.names() if not layout.is_blobs(name))
+        usage = Usage(log.name, log.state.checkpoints, sum(each.st_size for each in rest if each))
+        kept: Iterable[Record] = log.records()
+        if planned.get(log.name) == "delete":
+            kept, usage.reclaimable = (), usage.own
+        elif planned.get(log.name) == "trim" and rules.keep_last:
+            kept = list(retention.keep_last(log, rules.keep_last).records)
+            stays = {0, *(record.at for record in kept)}
+            gone = (record for record in log.records() if record.at not in stays)
+            usage.reclaimable = sum(len(log.text_at(record.at)) + 1 for record in gone)
+        unused = blobs.keys() - _needed(log, kept) if blobs else ()
+        return usage, list(blobs.values()), [blobs[name] for name in unused]
+
+    with root.explained():
+        impulses = survey.impulses(root) if names is None else map(layout.impulse_of, names)
+        for impulse in dict.fromkeys(impulses):
+            try:
+                found = access.visit(root, impulse, look)
+            except Error as error:
+                report.problems.append(str(error))
+                continue
+            if found:
+                usage, files, unused = found
+                usage.own += sum(file.size for file in files if file.holders == 1)
+                usage.shared = sum(file.size for file in files if file.holders > 1)
+                usage.reclaimable += sum(file.size for file in unused if file.holders == 1)
+                shared.update(file for file in files if file.holders > 1)
+                dropped.update(file for file in unused if file.holders > 1)
+                report.threads.append(usage)
+        left = _left_by_dead_writers(root) if names is None else 0
+    report.total = Usage(
+        None,
+        sum(each.checkpoints for each in report.threads),
+        sum(each.own for each in report.threads) + left,
+        sum(file.size for file in shared),
+        sum(each.reclaimable for each in report.threads)
+        + sum(file.size for file, times in dropped.items() if times == file.holders)
+        + left,
+    )
+    return report
+
+
+def _blobs(root: Root, parent: fs.Dir, path: str) -> dict[str, _File]:
+    found: dict[str, _File] = {}
+    for name in parent.names(path, fresh=True):
+        if parent.is_dir(f"{path}/{name}"):
+            found |= _blobs(root, parent, f"{path}/{name}")
+        elif ours := parent.fresh_stat(f"{path}/{name}"):
+            pooled = root.dir.stat(f"{layout.POOL}/{name}")
+            links = ours.st_nlink - bool(pooled and os.path.samestat(ours, pooled))
+            found[name] = _File(ours.st_ino, ours.st_size, links)
+    return found
+
+
+def _needed(log: Log, records: Iterable[Record]) -> set[str]:
+    reader, seen, names = Reader(log), set[tuple[int, str]](), set[str]()
+    todo: list[Stored] = []
+    for record in records:
+        todo += [reader.locate(record, key) for key in record.values]
+        while todo:
+            if (stored := todo.pop())[:2] not in seen:
+                seen.add(stored[:2])
+                names.update(map(layout.blob, reader.files(stored)))
+                sources = range(1, len(stored.value.sources or ()) + 1)
+                todo += [reader.source(stored, number) for number in sources]
+    return names
+
+
+@shelter.sheltered
+def _left_by_dead_writers(root: Root) -> int:
+    size = 0
+    for impulse in set(map(layout.owner_of, root.dir.names(layout.WRITING, fresh=True))):
+        with suppress(OSError), root.name_lock(impulse):  # a reader may not be allowed to lock
+            for path in scratch.dead(root, impulse):
+                files = _blobs(root, root.dir, path).values()
+                size += sum(file.size for file in files if file.holders == 1)
+    return size
