@@ -1,6 +1,6 @@
 """One entry of a thread's history."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from datetime import datetime
 from typing import Any, TypeVar
 
@@ -12,9 +12,11 @@ from castore.storage.content.reading import Reader
 from castore.storage.log.manifest import Log
 from castore.storage.root import Root
 from castore.threads import checkpoints, kind, ranking
-from castore.values import decoding
+from castore.values import selection
+from castore.values.outline import Path
 
 T = TypeVar("T")
+Keys = Iterable[str | tuple[Any, ...]]
 
 
 class Checkpoint:
@@ -50,10 +52,13 @@ class Checkpoint:
     def keys(self) -> list[str]:
         return self._read(lambda log, record: list(checkpoints.entries(log, record)))
 
-    def load(self, keys: Iterable[str] | None = None) -> dict[str, Any]:
-        """The state at this checkpoint, however old its values are."""
-        wanted = checkpoints.key_list(keys)
-        return self._read(lambda log, record: load_state(self._root, log, record, wanted))
+    def load(
+        self, keys: Keys | None = None, *, into: Mapping[str, Any] | None = None
+    ) -> dict[str, Any]:
+        """The state at this checkpoint, however old its values are. See `Thread.load`."""
+        paths = selection.read_paths(keys)
+        targets = selection.read_targets(into, paths)
+        return self._read(lambda log, record: load_state(self._root, log, record, paths, targets))
 
     def _read(self, work: Callable[[Log, r.Record], T]) -> T:
         incarnation, generation, at = self._where
@@ -76,7 +81,7 @@ class Checkpoint:
 
 
 def load_state(
-    root: Root, log: Log, record: r.Record, keys: Iterable[str] | None
+    root: Root, log: Log, record: r.Record, paths: list[Path] | None, targets: dict[Path, Any]
 ) -> dict[str, Any]:
     if isinstance(record, r.Node):
         raise UsageError(
@@ -84,7 +89,9 @@ def load_state(
             hint="use graph.get_state(config); `castore show` prints them without the graph",
         )
     reader = Reader(log, root.values)
-    found = kind.select(log, checkpoints.entries(log, record), keys)
+    entries = checkpoints.entries(log, record)
+    found = kind.select(log, entries, None if paths is None else [path[0] for path in paths])
+    kind.select(log, entries, [path[0] for path in targets])
     # Every record is read first. What is left is in blobs, which stay in place through a prune.
     located = {key: reader.locate(*entry) for key, entry in found.items()}
-    return {key: decoding.load(reader, stored) for key, stored in located.items()}
+    return selection.load(reader, located, paths, targets)

@@ -2,14 +2,14 @@
 
 import os
 import warnings
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Mapping
 from concurrent.futures import Future
 from functools import partial
 from itertools import islice
 from typing import Any, Literal, TypeVar, overload
 
 from castore import units
-from castore.checkpoint import Checkpoint, load_state
+from castore.checkpoint import Checkpoint, Keys, load_state
 from castore.errors import NotFound, Stale, UsageError
 from castore.runs.lifecycle import outcomes, overrides
 from castore.runs.replay.gates import UNSET
@@ -27,6 +27,7 @@ from castore.threads.claims import Claim
 from castore.threads.kind import newest_first
 from castore.training import background as later
 from castore.training.claiming import PatientClaim
+from castore.values import selection
 from castore.views import diagnosis
 from castore.views.diagnosis import ThreadInfo
 from castore.views.questions import Question, open_questions
@@ -183,18 +184,22 @@ class Thread:
     def load(
         self,
         at: int | str | None = None,
-        keys: Iterable[str] | None = None,
+        keys: Keys | None = None,
         *,
         refresh: Refresh | None = None,
+        into: Mapping[str, Any] | None = None,
     ) -> dict[str, Any] | None:
         """The latest state, or None if there is none; or the state `at` an op count or a pin.
 
-        `at="best"` is the best by `keep_best`, unless a pin has that name.
+        `at="best"` is the best by `keep_best`, unless a pin has that name. Each of `keys` is a
+        key, or a path such as `("model", "bias")`. The tensors and arrays in `into` are filled
+        from the same paths of the checkpoint, and stand there in what is returned.
 
         A key past its maximum age raises Stale, unless `refresh` can fetch it: that is a function
         of the key, or a dict of functions by key.
         """
-        wanted, seen = checkpoints.key_list(keys), self._seen
+        paths, seen = selection.read_paths(keys), self._seen
+        targets = selection.read_targets(into, paths)
         later.wait(self._root, self.name)
         wrote = seen.wrote
 
@@ -205,7 +210,7 @@ class Thread:
             if not log or not record:
                 seen.read = saving.NO_HEAD, wrote
                 return None, []
-            state = load_state(self._root, log, record, wanted)
+            state = load_state(self._root, log, record, paths, targets)
             if at is None or seen.is_blank:
                 plain = at is None and isinstance(record, r.Save)
                 seen.read = (log.header.id, record.op) if plain else saving.head_of(log), wrote

@@ -84,12 +84,6 @@ def pins_at(log: Log, op: int) -> list[str]:
     return list(by_op.get(op, ()))
 
 
-def key_list(keys: Iterable[str] | None) -> list[str] | None:
-    if not isinstance(keys, Iterable | None):
-        raise UsageError(f"keys is {keys!r:.60}", hint="pass a list of keys")
-    return None if keys is None else [keys] if isinstance(keys, str) else list(keys)
-
-
 def view(reader: Reader, record: Record, keys: Iterable[str] | None = None) -> dict[str, Any]:
     """The state at a checkpoint as inert JSON."""
     found = entries(reader.log, record)

@@ -43,7 +43,10 @@ def encode_state(state: object, what: str = "state") -> dict[str, Encoded]:
                 f"the top-level keys of a {what} are text, and {key!r:.60} is not",
                 hint="put that dict under a text key",
             )
-    return {key: encoding.encode(value, f"{what}[{key!r}]") for key, value in state.items()}
+    return {
+        key: encoding.encode(value, f"{what}[{key!r}]", at_once=True)
+        for key, value in state.items()
+    }
 
 
 def check_pin(pin: object) -> None:

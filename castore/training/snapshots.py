@@ -35,7 +35,7 @@ def take(encoded: Mapping[str, Encoded]) -> dict[str, Encoded]:
             return replace(part, fetch=lambda: data, copies=False)
         return data if _is_live(part) else part
 
-    with crew.Crew(crew.size_up_to(_COPIERS_MAX)) as hands:
+    with crew.Crew(_COPIERS_MAX) as hands:
         copies = {key: Segments([*map(copied, each.parts)]) for key, each in large.items()}
     return {
         key: Encoded(plain.type, copies[key] if key in copies else _whole(plain.data))

@@ -2,13 +2,13 @@
 
 import math
 import sys
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
+from castore.storage.content.planes import WIDTHS
+from castore.storage.content.segments import Items
 from castore.values import classes
 from castore.values.refusals import Refused
-
-Fill = Callable[[memoryview], None]
+from castore.values.sources import Source
 
 
 class Described(NamedTuple):
@@ -58,14 +58,32 @@ def tidied(array: Any) -> Any:
     return tidy
 
 
-def rebuild(about: dict[str, Any], size: int, fill: Fill) -> Any:
-    """Make an array of `size` bytes, which `fill` writes straight into its memory."""
+def items_of(value: Any, data: memoryview) -> Items:
+    """Its bytes, with what the store must know in order to split them into planes."""
+    dtype = value.dtype
+    width = dtype.itemsize // (2 if dtype.kind == "c" else 1)
+    numbers = dtype.kind in "fciumM" and width in WIDTHS
+    return Items(len(data), width if numbers else 1, dtype.kind in "fc", lambda: data)
+
+
+def rebuild(about: dict[str, Any], size: int, source: Source, target: Any = None) -> Any:
+    """An array of `size` bytes, or else `target`. It is whole once `source` has settled."""
     numpy, shape = classes.library("numpy", "an array"), about["shape"]
-    dtype = rebuild_dtype(about["dtype"])
+    dtype, fortran = rebuild_dtype(about["dtype"]), about.get("fortran")
     require_fit(not dtype.hasobject, shape, dtype.itemsize, size)
-    array = numpy.empty(shape[::-1] if about.get("fortran") else shape, dtype)
-    fill(array_bytes(array))
-    return array[()] if about.get("scalar") else array.T if about.get("fortran") else array
+    if target is not None and (stored := target.T if fortran else target).flags.c_contiguous:
+        source.begin_fill(array_bytes(stored))
+        return target
+    array = numpy.empty(shape[::-1] if fortran else shape, dtype)
+    source.begin_fill(array_bytes(array))
+    array = array.T if fortran else array
+    if target is None and not about.get("scalar"):
+        return array
+    source.settle()
+    if target is None:
+        return array[()]
+    target[...] = array
+    return target
 
 
 def rebuild_objects(shape: list[int], items: list[Any]) -> Any:

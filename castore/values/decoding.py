@@ -2,17 +2,19 @@
 
 import base64
 from collections import Counter, OrderedDict, defaultdict, deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import msgspec
 
 from castore.errors import Damaged, Error
-from castore.storage.content.packing import STREAM_MIN_BYTES, Encoded
+from castore.storage.content.crew import Crew
+from castore.storage.content.packing import Encoded
 from castore.storage.content.reading import Reader, Stored
-from castore.values import arrays, registry, scalars, tables, tensors
+from castore.values import arrays, registry, scalars, shards, tables, tensors
 from castore.values.encoding import DEFAULT_FACTORIES, Foreign
 from castore.values.resources import Resource, Secret
+from castore.values.sources import Source, readers, source_of
 
 _FROM_CONTENT: dict[str, Callable[[Any], Any]] = {
     "tuple": tuple,
@@ -45,63 +47,14 @@ class Unbuilt(NamedTuple):
     form: Any
 
 
-class Source:
-    """A value's bytes, taken in order without holding them all."""
-
-    def __init__(self, parts: Iterable[bytes | memoryview], size: int) -> None:
-        self._parts = iter(parts)
-        self._rest = memoryview(b"")
-        self.left = size
-
-    def line(self) -> bytes:
-        """The JSON that comes before a packed value's buffers."""
-        found = []
-        for part in self._parts:
-            head, newline, rest = bytes(part).partition(b"\n")
-            found.append(head)
-            if newline:
-                self._rest = memoryview(rest)
-                break
-        text = b"".join(found)
-        self.left -= len(text) + 1
-        return text
-
-    def take(self, size: int) -> Iterator[memoryview]:
-        self.require(size)
-        self.left -= size
-        while size:
-            if not self._rest:
-                self._rest = memoryview(next(self._parts))
-            part, self._rest = self._rest[:size], self._rest[size:]
-            size -= len(part)
-            yield part
-
-    def require(self, size: int) -> None:
-        if type(size) is not int or not 0 <= size <= self.left:
-            raise ValueError("a buffer that runs past the end")
-
-    def fill(self, memory: memoryview) -> None:
-        at = 0
-        for part in self.take(len(memory)):
-            memory[at : at + len(part)] = part
-            at += len(part)
-
-    def finish(self) -> None:
-        """Read to the end, where the value's hash is checked."""
-        if self._rest or any(self._parts):
-            raise ValueError("bytes after the last buffer")
-
-
-def source_of(reader: Reader, stored: Stored) -> Source:
-    large = stored.size >= STREAM_MIN_BYTES
-    return Source(reader.stream(stored) if large else [reader.read(stored)], stored.size)
-
-
-def load(reader: Reader, stored: Stored) -> Any:
-    """The Python value of a stored one."""
-    if stored.value.type == "packed":
-        return _unpack(source_of(reader, stored))
-    return _decode(stored.value.type, reader.read(stored))
+def load(reader: Reader, stored: Stored, hands: Crew | None = None) -> Any:
+    """The Python value of a stored one. Given `hands`, its arrays are whole once those settle."""
+    if stored.value.type != "packed":
+        return _decode(stored.value.type, reader.read(stored))
+    if hands:
+        return _unpack(source_of(reader, stored, hands))
+    with readers() as hands:
+        return load(reader, stored, hands)
 
 
 def decode(plain: Encoded) -> Any:
@@ -147,9 +100,15 @@ well_formed = _WellFormed()
 
 
 class Builder:
-    """Turns a form into its value, taking buffers from `source`."""
+    """Turns a form into its value, taking buffers from `source`.
 
-    def __init__(self, source: Source | None = None) -> None:
+    `targets` has arrays to fill in place of new ones, by the ids of their forms.
+    """
+
+    def __init__(
+        self, source: Source | None = None, targets: Mapping[int, Any] | None = None
+    ) -> None:
+        self._targets = targets or {}
         self._source = source or Source([], 0)
         self._tensors = tensors.Rebuilder()
         self._entries: dict[str, registry.Entry] = {}
@@ -168,9 +127,13 @@ class Builder:
             return Unbuilt(tag, self._with_buffers(form["v"]))
         if tag == "tensor":
             return self._tensor(form)
+        if tag == "sharded":
+            return self._sharded(form)
         if tag in ("bytes", "bytearray", "str", "ndarray"):
             return self._binary(tag, form)
         inner = self.build(form["v"])
+        if tag == "object" or tag in tables.BY_TAG:  # which look at the items of their arrays
+            self._source.settle()
         if tag in _FROM_CONTENT:
             return _FROM_CONTENT[tag](inner)
         if tag in tables.BY_TAG:
@@ -221,15 +184,29 @@ class Builder:
     def _tensor(self, form: dict[str, Any]) -> Any:
         has_bytes = form.keys() & {"v", "size"}
         source, size = self._bytes_of(form) if has_bytes else (self._source, None)
-        tensor = self._tensors.rebuild(form["layout"], size, source.fill)
+        if (tensor := self._targets.get(id(form))) is not None:
+            self._tensors.refill(tensor, form["layout"], size, source, self._source.settle)
+        else:
+            tensor = self._tensors.rebuild(form["layout"], size, source)
         if "attrs" in form:
             vars(tensor).update(self.build(form["attrs"]))
         return tensor
 
+    def _sharded(self, form: dict[str, Any]) -> Any:
+        shards.require_cover(form)
+        if (whole := self._targets.get(id(form))) is None:
+            whole = tensors.blank(form["layout"])
+        for offsets, shard in form["v"]:
+            source, size = self._bytes_of(shard)
+            part = shards.region(whole.detach(), offsets, shard["layout"]["shape"])
+            self._tensors.refill(part, shard["layout"], size, source, self._source.settle)
+        return whole
+
     def _binary(self, tag: str, form: dict[str, Any]) -> Any:
         source, size = self._bytes_of(form)
         if tag == "ndarray":
-            return arrays.rebuild(self.build(form["layout"]), size, source.fill)
+            target = self._targets.get(id(form))
+            return arrays.rebuild(self.build(form["layout"]), size, source, target)
         data = b"".join(source.take(size))
         if tag == "str":
             return data.decode(errors="surrogatepass")

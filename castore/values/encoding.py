@@ -11,8 +11,10 @@ from blake3 import blake3
 
 from castore.errors import Unstorable
 from castore.storage.content.packing import STREAM_MIN_BYTES, Encoded
+from castore.storage.content.piecing import ALONE_MIN_BYTES
+from castore.storage.content.segments import Items, Placed, Segment, Segments, bytes_of
 from castore.text import is_utf8
-from castore.values import arrays, refusals, registry, scalars, tables, tensors
+from castore.values import arrays, refusals, registry, scalars, shards, tables, tensors
 from castore.values.refusals import Refused
 from castore.values.resources import Resource, Secret
 
@@ -40,8 +42,11 @@ class Foreign(NamedTuple):
     data: bytes
 
 
-def encode(value: object, where: str) -> Encoded:
-    """A value's type and bytes. `where` names it in the error if it can't be stored."""
+def encode(value: object, where: str, *, at_once: bool = False) -> Encoded:
+    """A value's type and bytes. `where` names it in the error if it can't be stored.
+
+    With `at_once`, it is stored or copied before it can change, so even middling tensors stay put.
+    """
     if type(value) is bytes:
         return Encoded("bytes", value)
     if value is None or (type(value) is str and value.isascii()):
@@ -49,7 +54,8 @@ def encode(value: object, where: str) -> Encoded:
     if type(value) is Foreign:
         return Encoded(f"serde:{value.type}", value.data)
     walker = Walker(ties=True)
-    return walker.encoded(walker.run(value, where))
+    form = walker.run(value, where)
+    return walker.encoded(form, in_place=at_once and walker.largest_tensor >= ALONE_MIN_BYTES)
 
 
 def canonical(value: object, where: str) -> bytes:
@@ -66,7 +72,8 @@ class Walker:
     def __init__(self, canonical: bool = False, *, ties: bool = False) -> None:
         """With `ties`, tensors that share memory say so. Each may then depend on those before."""
         self._ties = tensors.Ties() if ties else None
-        self.buffers: list[memoryview] = []
+        self.buffers: list[Segment] = []
+        self.largest_tensor = 0
         self._canonical = canonical
         self._open: set[int] = set()
         self._items = 0
@@ -93,17 +100,18 @@ class Walker:
                 error if isinstance(error, Refused) else Refused("too deep", "flatten it")
             ) from None
 
-    def encoded(self, form: Any, *, copy: bool = False) -> Encoded:
+    def encoded(self, form: Any, *, copy: bool = False, in_place: bool = False) -> Encoded:
         """A form with its buffers. Without `copy`, large ones are still the value's own memory."""
         if self._ties:
             self._ties.finish()
         text = _json.encode(form)
         if not self.buffers:
             return Encoded("json", text)
-        segments: list[bytes | memoryview] = [text + b"\n", *self.buffers]
-        if copy or sum(map(len, segments)) < STREAM_MIN_BYTES:
-            return Encoded("packed", b"".join(segments))
-        return Encoded("packed", lambda: segments)
+        segments = Segments([text + b"\n", *self.buffers])
+        placed = any(type(part) is Placed for part in self.buffers)
+        if copy or not (in_place or placed or segments.size >= STREAM_MIN_BYTES):
+            return Encoded("packed", b"".join(segments()))
+        return Encoded("packed", segments)
 
     def walk(self, value: Any) -> Any:
         kind = type(value)
@@ -217,6 +225,10 @@ class Walker:
     def _of_library(self, value: Any) -> dict[str, Any] | None:
         if tensors.is_tensor(value):
             return self._tensor(value)
+        if type(value) is shards.Sharded:
+            form, placed = value.describe()
+            self.buffers += placed
+            return form
         if arrays.holds_objects(value):
             return self._objects(value)
         if array := arrays.describe(value):
@@ -231,7 +243,8 @@ class Walker:
 
     def _array(self, value: Any, described: arrays.Described) -> dict[str, Any]:
         layout, data = described
-        return {"$": "ndarray", "layout": self.walk(layout), **self._bytes(data, 64)}
+        items = arrays.items_of(value, data)
+        return {"$": "ndarray", "layout": self.walk(layout), **self._bytes(items, 64)}
 
     def _objects(self, array: Any) -> dict[str, Any]:
         try:
@@ -248,7 +261,8 @@ class Walker:
         if not self._canonical:
             layout |= tensors.memory_format(tensor)
         if not (ties and ties.add(tensor, layout)):
-            form |= self._bytes(tensors.tensor_bytes(tensors.row_major(tensor)), 64)
+            form |= self._bytes(items := tensors.items_of(tensor), 64)
+            self.largest_tensor = max(self.largest_tensor, items.size)
         return form | self._tensor_attributes(tensor) if vars(tensor) else form
 
     def _tensor_attributes(self, tensor: Any) -> dict[str, Any]:
@@ -285,11 +299,11 @@ class Walker:
             return {"$": "secret", "v": self.walk(value.variable)}
         return None
 
-    def _bytes(self, data: memoryview, buffer_min_bytes: int) -> dict[str, Any]:
+    def _bytes(self, data: memoryview | Items, buffer_min_bytes: int) -> dict[str, Any]:
         if len(data) < buffer_min_bytes or self._in_set:  # sorting a set would reorder buffers
-            return {"v": _base64(data)}
+            return {"v": _base64(bytes_of(data))}
         if self._canonical:
-            return {"blake3": blake3(data).hexdigest()}
+            return {"blake3": blake3(bytes_of(data)).hexdigest()}
         self.buffers.append(data)
         return {"size": len(data)}
 

@@ -11,8 +11,9 @@ from blake3 import blake3
 
 from castore.storage.content.packing import Encoded
 from castore.storage.content.reading import Reader, Stored
-from castore.values.decoding import Source, source_of, well_formed
+from castore.values.decoding import well_formed
 from castore.values.encoding import DEPTH_MAX
+from castore.values.sources import Source, source_of
 
 _SHOWN_BYTES = 256
 _SHOWN_ITEMS = 16

@@ -6,11 +6,14 @@ and `Ties` notes there which tensors of one value shared theirs.
 
 import math
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
+from castore.storage.content.planes import WIDTHS
+from castore.storage.content.segments import Items
 from castore.values import arrays, classes
 from castore.values.refusals import Refused
+from castore.values.sources import Source
 
 Layout = dict[str, Any]
 
@@ -86,6 +89,31 @@ def tensor_bytes(tensor: Any) -> memoryview:
     memory: Any = (ctypes.c_ubyte * size).from_address(tensor.data_ptr())
     memory.owner = tensor
     return memoryview(memory).cast("B")
+
+
+def _lies_ready(tensor: Any) -> bool:
+    """Whether `row_major` would give this very memory."""
+    return bool(
+        tensor.is_cpu and tensor.is_contiguous() and not (tensor.is_conj() or tensor.is_neg())
+    )
+
+
+def items_of(tensor: Any) -> Items:
+    """A tensor's bytes. Any copy that they need, as from a GPU, is left until their turn comes."""
+    tensor, floating = tensor.detach(), tensor.is_floating_point() or tensor.is_complex()
+    width = tensor.element_size() // (2 if tensor.is_complex() else 1)
+    return Items(
+        tensor.numel() * tensor.element_size(),
+        width if width in WIDTHS else 1,
+        floating,
+        lambda: tensor_bytes(row_major(tensor)),
+        copies=not _lies_ready(tensor),
+    )
+
+
+def blank(about: Layout) -> Any:
+    dtype = rebuild_small("torch.dtype", about["dtype"])
+    return _torch().empty(about["shape"], dtype=dtype, device="cpu")
 
 
 def overwrite(tensor: Any, items: Any) -> None:
@@ -194,9 +222,46 @@ class Rebuilder:
     def __init__(self) -> None:
         self._by_id: dict[int, Any] = {}
         self._memories: dict[int, Any] = {}
+        self._refilled: set[int] = set()
 
-    def rebuild(self, about: Layout, size: int | None, fill: arrays.Fill) -> Any:
-        """`fill` writes `size` bytes into the memory that it is given. None means a tied tensor."""
+    def refill(
+        self,
+        target: Any,
+        about: Layout,
+        size: int | None,
+        source: Source,
+        settle: Callable[[], None],
+    ) -> None:
+        """As `rebuild`, into a tensor that exists. `settle` waits for the earlier tensors."""
+        if target.data_ptr() in self._refilled:  # tied here, but perhaps not when it was saved
+            settle()
+        self._refilled.add(target.data_ptr())
+        if size is not None and _lies_ready(target) and self._takes_over(target, about, size):
+            arrays.require_fit(True, list(target.shape), target.element_size(), size)
+            source.begin_fill(tensor_bytes(target))
+            if not target.is_inference():  # so that autograd refuses a graph of the old items
+                _torch().autograd.graph.increment_version(target)
+        else:
+            items = self.rebuild(about, size, source).detach()
+            settle()
+            if (items.data_ptr(), items.stride()) != (target.data_ptr(), target.stride()):
+                overwrite(target, items)
+        if "id" in about:
+            self._by_id[about["id"]] = target
+
+    def _takes_over(self, target: Any, about: Layout, size: int) -> bool:
+        """Whether a target can be the memory that later tensors are tied to, if they are."""
+        if "memory" not in about:
+            return True
+        number, *extent = about["memory"]
+        alike = extent == [size, 0] and about["strides"] == list(target.stride())
+        if not alike or target.storage_offset() or number in self._memories:
+            return False
+        self._memories[number] = target
+        return True
+
+    def rebuild(self, about: Layout, size: int | None, source: Source) -> Any:
+        """A tensor of `size` bytes, whole once `source` has settled. None means a tied tensor."""
         if "again" in about:
             return self._by_id[about["again"]]
         torch, shape = _torch(), about["shape"]
@@ -204,13 +269,11 @@ class Rebuilder:
         if size is not None or "memory" not in about:
             arrays.require_fit(size is not None, shape, dtype.itemsize, size or 0)
         tensor = self._allocate(about, dtype)
-        if size is not None:
-            items = (
-                tensor if tensor.is_contiguous() else torch.empty(shape, dtype=dtype, device="cpu")
-            )
-            fill(tensor_bytes(items))
-            if items is not tensor:
-                overwrite(tensor, items)
+        if size is not None and tensor.is_contiguous():
+            source.begin_fill(tensor_bytes(tensor))
+        elif size is not None:
+            source.fill(tensor_bytes(items := blank(about)))
+            overwrite(tensor, items)
         if about.get("parameter"):
             tensor = torch.nn.Parameter(tensor, requires_grad=False)
         if "id" in about:

@@ -2,7 +2,7 @@
 
 import argparse
 
-from tools.benchmarks import graphs, native, scale  # noqa: F401 - they fill BENCHMARKS
+from tools.benchmarks import graphs, native, scale, training  # noqa: F401 - they fill BENCHMARKS
 from tools.benchmarks.harness import BENCHMARKS, Bench
 
 parser = argparse.ArgumentParser(prog="tools/bench", description=__doc__)

@@ -14,7 +14,7 @@ _WRITERS_MAX = 10  # each may hold a piece of an array, so this bounds a save's 
 
 class BlobQueue:
     def __init__(self, log: Log, scratch: Scratch) -> None:
-        self.crew = crew.Crew(crew.size_up_to(_WRITERS_MAX))
+        self.crew = crew.Crew(_WRITERS_MAX)
         self._log, self._scratch = log, scratch
         self._stored = 0
         self._writers: dict[str, object] = {}

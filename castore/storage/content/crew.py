@@ -14,7 +14,7 @@ T = TypeVar("T")
 _HUGE_PAGE_BYTES = 2 * 2**20
 
 
-def size_up_to(most: int) -> int:
+def _size_up_to(most: int) -> int:
     """One for each core, and a few more that can wait for the disk meanwhile."""
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
     return min(most, (cores or 1) + 4, descriptors.disk_workers())
@@ -35,10 +35,10 @@ def allocate(size: int) -> memoryview:
 
 
 class Crew:
-    """Runs at most `size` jobs at once. None is still running after its `with` block."""
+    """Runs up to `most` jobs at once. None is still running after its `with` block."""
 
-    def __init__(self, size: int) -> None:
-        self._size = size
+    def __init__(self, most: int) -> None:
+        self._most, self._size = most, 0
         self._running: dict[object, shelter.Job[Any]] = {}
         self._ended: SimpleQueue[object] = SimpleQueue()
         self._spare: list[memoryview] = []
@@ -51,6 +51,7 @@ class Crew:
 
     def start(self, work: Callable[..., T], *args: Any) -> shelter.Job[T]:
         """Waits for a free hand. This, or `settle`, raises what an earlier job raised."""
+        self._size = self._size or _size_up_to(self._most)
         self.settle(self._size - 1)
         token = object()
         self._running[token] = job = shelter.start(self._run, token, work, *args)

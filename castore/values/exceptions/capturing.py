@@ -7,6 +7,7 @@ from types import GetSetDescriptorType, MemberDescriptorType
 from typing import Any
 
 from castore.storage.content.packing import Encoded
+from castore.storage.content.segments import Items
 from castore.text import storable
 from castore.values import registry
 from castore.values.classes import class_name
@@ -143,7 +144,7 @@ class _ErrorWalker(Walker):
             return {"$": "link", "v": self.position(value)}
         return super()._compound(value, kind)
 
-    def _bytes(self, data: memoryview, buffer_min_bytes: int) -> dict[str, Any]:
+    def _bytes(self, data: memoryview | Items, buffer_min_bytes: int) -> dict[str, Any]:
         if len(data) > _BUFFER_MAX_BYTES:
             raise Refused("over 64 MiB", "leave it out of the error")
         return super()._bytes(data, buffer_min_bytes)
