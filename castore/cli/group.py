@@ -24,6 +24,7 @@ SECTIONS = {
         "stage": "running",
         "save": "files",
         "extract": "files",
+        "export": "export",
         "drill": "drill",
     },
     "Heartbeat": {"beat": "beat", "daemon": "beat", "metrics": "status"},

@@ -26,12 +26,14 @@ def keep_up(root: Root, name: str, state: State, count: int) -> None:
         cost = min(cost, state.checkpoints * _GROWTH_MIN_BYTES)
     enough = state.size - state.pruned_size >= max(_GROWTH_MIN_BYTES, cost)
     if enough and state.checkpoints > count:
-        try:
-            apply(root, name, lambda log: keep_last(log, count), f"keep_last={count}", wait=False)
-        except Error as error:  # the write itself is safe, so its caller must not think it failed
-            warnings.warn(
-                f"old checkpoints were not dropped: {error}", RuntimeWarning, stacklevel=5
-            )
+        trim(root, name, count)
+
+
+def trim(root: Root, name: str, count: int) -> None:
+    try:
+        apply(root, name, lambda log: keep_last(log, count), f"keep_last={count}", wait=False)
+    except Error as error:  # the write itself is safe, so its caller must not think it failed
+        warnings.warn(f"old checkpoints were not dropped: {error}", RuntimeWarning, stacklevel=6)
 
 
 def apply(root: Root, name: str, plan: Callable[[Log], Plan], why: str, *, wait: bool) -> int:

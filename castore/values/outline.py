@@ -1,7 +1,7 @@
 """Finding a part of a stored value by its path, and building that part without the rest."""
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, NamedTuple
 
 import msgspec
@@ -10,7 +10,7 @@ from castore.errors import Error, NotFound
 from castore.storage.content.crew import Crew
 from castore.storage.content.reading import Reader, Stored
 from castore.text import choices_hint
-from castore.values import encoding
+from castore.values import decoding, encoding
 from castore.values.decoding import Builder, well_formed
 from castore.values.sources import Source, source_of
 
@@ -47,19 +47,23 @@ class _Place(NamedTuple):
 
 
 class Outline:
-    """One stored value, of which only the JSON has been read. `build` may be called once."""
+    """One stored value, of which only the JSON has been read."""
 
     def __init__(self, reader: Reader, stored: Stored, hands: Crew) -> None:
-        self._thread = reader.log.name
-        self._source, self.form = Source([], 0), None
+        self._thread, self._hands = reader.log.name, hands
+        self._open = partial(source_of, reader, stored, hands)
+        self._whole = partial(decoding.load, reader, stored)
+        self._source = Source([], 0)
+        self.form: Any = {"$": stored.value.type}  # for bytes and files, which have no parts
         self._indexes: dict[int, dict[bytes, Any]] = {}
-        self.is_opaque = stored.value.type not in ("json", "packed")
+        self._is_opaque = stored.value.type not in ("json", "packed")
         with well_formed:
             if stored.value.type == "packed":
-                self._source = source_of(reader, stored, hands)
+                self._source = self._open()
                 self.form = msgspec.json.decode(self._source.line())
-            elif not self.is_opaque:
+            elif not self._is_opaque:
                 self.form = msgspec.json.decode(reader.read(stored))
+        self._start = self._source.at
 
     def find(self, path: Path) -> Any:
         """The form at a path, whose first step is the key of this value."""
@@ -92,19 +96,29 @@ class Outline:
         `targets` has arrays to fill, by the ids of their forms. No array is whole before the crew
         has settled.
         """
-        source, start = self._source, self._source.at
-        builder = Builder(source, targets)
+        if self._is_opaque:
+            return [self._whole()]
         with well_formed:
-            if len(forms) == 1 and forms[0] is self.form:
-                value = builder.build(self.form)
-                source.finish()
-                return [value]
-            built, done = {}, -1
-            for form in self._with_ties(each for each in forms if type(each) in (dict, list)):
+            needed = self._with_ties(each for each in forms if type(each) in (dict, list))
+            if needed and not self._source.can_reach(self._offset(needed[0])):
+                self._source = self._open()
+            builder, built, done = Builder(self._source, targets), {}, -1
+            for form in needed:
                 if (place := self._places[id(form)]).number > done:
-                    source.skip(start + place.offset - source.at)
+                    self._source.seek(self._offset(form))
                     built[id(form)], done = builder.build(form), place.last
+            if id(self.form) in built:
+                self._source.finish()
             return [built.get(id(form), form) for form in forms]
+
+    def part(self, form: Any) -> Any:
+        """The value of one form, whole on return."""
+        (value,) = self.build([form])
+        self._hands.settle()
+        return value
+
+    def _offset(self, form: Any) -> int:
+        return self._start + self._places[id(form)].offset
 
     @cached_property
     def _places(self) -> dict[int, _Place]:
@@ -123,23 +137,28 @@ class Outline:
         walk(self.form)
         return places
 
-    def _with_ties(self, forms: Iterable[Any]) -> list[Any]:
-        """The forms, and the earlier tensors whose bytes they share, in the order of the JSON."""
-        needed, todo = {}, list(forms)
+    @cached_property
+    def _holders(self) -> dict[tuple[str, int], list[Any]]:
+        """The tensors that have the bytes of each tie."""
         holders: dict[tuple[str, int], list[Any]] = {}
         for tensor in _tensors(self.form):
             if "id" in (layout := tensor["layout"]):
                 holders.setdefault(("id", layout["id"]), []).append(tensor)
             if "memory" in layout and _has_bytes(tensor):
                 holders.setdefault(("memory", layout["memory"][0]), []).append(tensor)
+        return holders
+
+    def _with_ties(self, forms: Iterable[Any]) -> list[Any]:
+        """The forms, and the tensors whose bytes they share, in the order of the JSON."""
+        needed, todo = {}, list(forms)
         while todo:
             if id(form := todo.pop()) not in needed:
                 needed[id(form)] = form
                 for tensor in _tensors(form):
                     if "again" in (layout := tensor["layout"]):
-                        todo += holders["id", layout["again"]]
+                        todo += self._holders["id", layout["again"]]
                     elif not _has_bytes(tensor):
-                        todo += holders["memory", layout["memory"][0]]
+                        todo += self._holders["memory", layout["memory"][0]]
         return sorted(needed.values(), key=lambda form: self._places[id(form)].number)
 
 

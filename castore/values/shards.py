@@ -28,6 +28,12 @@ class Sharded:
 
         shards = sorted(self.shards, key=lambda shard: shard.offsets)
         buffers = [shard.data for shard in shards]
+        if not math.prod(self.shape):
+            return {
+                "$": "tensor",
+                "layout": {"dtype": self.dtype, "shape": self.shape},
+                "v": "",
+            }, []
         if len(shards) == 1 and shards[0].shape == self.shape:
             return plain(shards[0]), buffers
         layout = {"dtype": self.dtype, "shape": self.shape}

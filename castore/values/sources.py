@@ -45,8 +45,11 @@ class Source:
         if type(size) is not int or not 0 <= size <= self.size - self.at:
             raise ValueError("a buffer that runs past the end")
 
-    def skip(self, size: int) -> None:
-        for _ in self.take(size):
+    def can_reach(self, at: int) -> bool:
+        return at >= self.at
+
+    def seek(self, at: int) -> None:
+        for _ in self.take(at - self.at):
             pass
 
     def begin_fill(self, memory: memoryview) -> None:
@@ -77,15 +80,21 @@ class _PiecedSource(Source):
         self._pieces, self._hands = pieces, hands
 
     def take(self, size: int) -> Iterator[memoryview]:
-        self.skip(size)
+        self._advance(size)
         return self._pieces.read(self.at - size, self.at)
 
-    def skip(self, size: int) -> None:
+    def can_reach(self, at: int) -> bool:
+        return True
+
+    def seek(self, at: int) -> None:
+        self.at = at
+
+    def _advance(self, size: int) -> None:
         self.require(size)
         self.at += size
 
     def begin_fill(self, memory: memoryview) -> None:
-        self.skip(len(memory))
+        self._advance(len(memory))
         self._pieces.fill(self.at - len(memory), memory, self._hands)
 
     def settle(self) -> None:
