@@ -9,6 +9,7 @@ import sys
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
+from castore.storage.content.crew import prefer_huge_pages
 from castore.storage.content.planes import WIDTHS
 from castore.storage.content.segments import Items
 from castore.values import arrays, classes
@@ -113,7 +114,9 @@ def items_of(tensor: Any) -> Items:
 
 def blank(about: Layout) -> Any:
     dtype = rebuild_small("torch.dtype", about["dtype"])
-    return _torch().empty(about["shape"], dtype=dtype, device="cpu")
+    tensor = _torch().empty(about["shape"], dtype=dtype, device="cpu")
+    prefer_huge_pages(tensor.data_ptr(), tensor.numel() * tensor.element_size())
+    return tensor
 
 
 def overwrite(tensor: Any, items: Any) -> None:
@@ -284,13 +287,13 @@ class Rebuilder:
         torch, shape, strides = _torch(), about["shape"], about.get("strides")
         if "memory" not in about:
             if strides is None:
-                return torch.empty(shape, dtype=dtype, device="cpu")
+                return blank(about)
             if not _is_gapless(shape, strides):
                 raise ValueError("a tensor whose strides do not fit its shape")
             return torch.empty_strided(shape, strides, dtype=dtype, device="cpu")
         number, size, offset = about["memory"]
         if number not in self._memories:
-            self._memories[number] = torch.zeros(size, dtype=torch.uint8, device="cpu")
+            self._memories[number] = blank({"dtype": "uint8", "shape": [size]}).zero_()
         memory = self._memories[number].untyped_storage()
         if not 0 <= offset <= len(memory) - _span(shape, about["strides"]) * dtype.itemsize:
             raise ValueError("a tensor that runs past the end of its memory")

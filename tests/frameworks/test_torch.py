@@ -85,7 +85,7 @@ def sample(torch, seed=0):
     torch.manual_seed(seed)
     return {
         "model": {"w": torch.randn(300, 300), "b": torch.randn(3), "none": torch.zeros(0, 2)},
-        "layers": [{}, {"scale": torch.tensor(2.5 + seed)}, [torch.arange(seed, seed + 30)]],
+        "layers": [{"scale": torch.tensor(2.5 + seed)}, [torch.arange(seed, seed + 30)]],
         "about": {"betas": (0.9, seed), "names": ["a", str(seed)], "raw": b"x" * (seed + 1)},
         "step": seed,
         "token": b"%d" % seed,

@@ -89,3 +89,27 @@ def test_a_file_that_changes_while_it_is_read_is_refused(store):
     with pytest.raises(castore.Conflict, match="changed"):
         store.thread("t").save_files("f", progress=lambda *_: Path("f").write_bytes(b"y"))
     assert store.thread("t").load() is None
+
+
+def test_a_link_that_leads_outside_is_warned_of_or_followed(store, cli):
+    Path("hub/snapshot/sub").mkdir(parents=True)
+    Path("hub/blob").write_text("weights")
+    Path("hub/snapshot/config").write_text("{}")
+    os.symlink("../blob", "hub/snapshot/model")
+    os.symlink("../config", "hub/snapshot/sub/inside")
+    said = cli("save", "t", "hub/snapshot").stderr
+    assert "1 link points to is not saved (hub/snapshot/model)" in said
+    assert cli("save", "t", "hub").stderr == ""
+    assert cli("save", "t", "hub/snapshot", "--dereference").stderr == ""
+    store.thread("t").extract("out")
+    assert not Path("out/hub/snapshot/model").is_symlink()
+    assert Path("out/hub/snapshot/model").read_text() == "weights"
+
+
+@pytest.mark.parametrize(("target", "says"), [("..", "leads back"), ("gone", "can't read")])
+def test_a_link_that_cannot_be_followed_saves_nothing(store, target, says):
+    Path("top/sub").mkdir(parents=True)
+    os.symlink(target, "top/sub/link")
+    with pytest.raises(castore.Error, match=says):
+        store.thread("t").save_files("top", dereference=True)
+    assert not store.thread("t").exists

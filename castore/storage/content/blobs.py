@@ -1,9 +1,9 @@
 """Blob files: zstd frames named by the BLAKE3 of their contents, shared through the pool."""
 
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
-from typing import Any
+from typing import Any, NamedTuple
 
 import zstandard
 from blake3 import blake3
@@ -17,7 +17,8 @@ from castore.system import fs
 
 BLOB_MAX_BYTES = 64 * 2**20
 
-_STREAMED_BYTES = 2**20  # at a time, so that they stay in the cache
+_STREAMED_BYTES = 2**20  # few enough to stay in the cache, and whole blocks of planes of any width
+_READ_BYTES = 2**20
 _FRAME_HEADER_MAX_BYTES = 18
 # Floats seldom repeat. This barely looks for matches, and leaves the work to the entropy coder.
 _FOR_FLOATS = zstandard.ZstdCompressionParameters(
@@ -72,6 +73,13 @@ def contents(frame: bytes, digest: str) -> bytes | None:
     return data if data is not None and digest_of(data) == digest else None
 
 
+class Sink(NamedTuple):
+    """Takes a blob of that size in parts, each with its offset."""
+
+    size: int
+    take: Callable[[int, memoryview], object]
+
+
 class _Input:
     def __init__(self, file: fs.File) -> None:
         self._file, self._at = file, 0
@@ -82,31 +90,35 @@ class _Input:
         return data
 
 
-def check(folder: fs.Dir, path: str, digest: str, into: memoryview | None = None) -> int:
-    """A file's size if it is that blob, else 0. It is never held whole, except in `into`."""
+def check(folder: fs.Dir, path: str, digest: str, sink: Sink | None = None) -> int:
+    """A file's size if it is that blob, else 0. It passes through in parts, and `sink` gets each.
+
+    The verdict comes last, so what the sink was given counts only if this returns a size.
+    """
     with folder.open(path) as file, suppress(zstandard.ZstdError):
         size = zstandard.frame_content_size(file.read(0, _FRAME_HEADER_MAX_BYTES))
-        if not 0 <= size <= BLOB_MAX_BYTES or (into is not None and len(into) != size):
+        if not 0 <= size <= BLOB_MAX_BYTES or (sink and sink.size != size):
             return 0
         source: Any = _Input(file)
         stream = zstandard.ZstdDecompressor().stream_reader(
-            source, _STREAMED_BYTES, True, closefd=False
+            source, _READ_BYTES, True, closefd=False
         )
-        hasher, spare = blake3(), memoryview(bytearray(0 if into else min(size, _STREAMED_BYTES)))
+        hasher, spare = blake3(), memoryview(bytearray(min(size, _STREAMED_BYTES)))
         for start in range(0, size, _STREAMED_BYTES):
-            block = (into[start:] if into else spare)[: min(size - start, _STREAMED_BYTES)]
-            if stream.readinto(block) != len(block):
+            if stream.readinto(part := spare[: size - start]) != len(part):
                 return 0
-            hasher.update(block)
+            hasher.update(part)
+            if sink:
+                sink.take(start, part)
         if hasher.hexdigest() == digest and not stream.read(1):
             return file.stat().st_size
     return 0
 
 
-def read_into(log: Log, digest: str, into: memoryview | None) -> bool:
+def passes(log: Log, digest: str, sink: Sink | None = None) -> bool:
     """False if the blob is not there, not whole, or of another size. `read` says which."""
     with suppress(FileNotFoundError, IsADirectoryError):
-        return bool(check(log.folder, path_in(log, digest), digest, into))
+        return bool(check(log.folder, path_in(log, digest), digest, sink))
     return False
 
 
@@ -142,7 +154,7 @@ def require_sound(log: Log, digest: str) -> None:
     """Read a blob before anything new rests on it, once for each process."""
     found = log.folder.stat(path := path_in(log, digest))
     if found is None or _sound.get((digest, found.st_ino)) != found.st_mtime_ns:
-        if not read_into(log, digest, None):
+        if not passes(log, digest):
             read(log, digest)
         vouch(log.folder, path, digest)
 

@@ -34,6 +34,16 @@ def allocate(size: int) -> memoryview:
     return memoryview(memory)
 
 
+def prefer_huge_pages(address: int, size: int) -> None:
+    """For another library's new memory. In small pages, first touches take half of a load."""
+    if size >= 2 * _HUGE_PAGE_BYTES and hasattr(mmap, "MADV_HUGEPAGE"):
+        import ctypes
+
+        skipped = -address % mmap.PAGESIZE
+        length = ctypes.c_size_t((size - skipped) // mmap.PAGESIZE * mmap.PAGESIZE)
+        ctypes.CDLL(None).madvise(ctypes.c_void_p(address + skipped), length, mmap.MADV_HUGEPAGE)
+
+
 class Crew:
     """Runs up to `most` jobs at once. None is still running after its `with` block."""
 

@@ -1,4 +1,4 @@
-"""Reading any range of a value that is stored in pieces. Each blob is checked before it is used."""
+"""Reading any range of a value that is stored in pieces. Every blob that is read is checked."""
 
 from bisect import bisect_right
 from collections.abc import Callable, Iterator
@@ -7,7 +7,7 @@ from itertools import accumulate
 from castore.errors import Damaged
 from castore.storage.cache import Cache
 from castore.storage.content import blobs, crew, planes
-from castore.storage.content.piecing import ALONE_MIN_BYTES, PIECE_BYTES
+from castore.storage.content.piecing import ALONE_MIN_BYTES
 from castore.storage.content.segments import Span
 from castore.storage.log.manifest import Log
 
@@ -42,17 +42,17 @@ class Pieces:
         for span in self._within(start, start + len(memory)):
             part, at = memory[at : at + span.length], at + span.length
             if span.digest and span.length >= ALONE_MIN_BYTES:
-                hands.start(self._fill, span, part, hands)
+                hands.start(self._fill, span, part)
             else:
                 part[:] = self._bytes(span)
 
-    def _fill(self, span: Span, memory: memoryview, hands: crew.Crew) -> None:
-        with hands.workspace(span.length, PIECE_BYTES) as contents:
-            whole = not span.start and not span.length % span.width
-            if whole and blobs.read_into(self._log, span.digest, contents):
-                planes.join(contents, span.width, memory)
-                return
-        memory[:] = self._bytes(span)  # which says what is wrong, if anything is
+    def _fill(self, span: Span, memory: memoryview) -> None:
+        def take(at: int, part: memoryview) -> None:
+            planes.join(part, span.width, memory[at : at + len(part)])
+
+        whole = not span.start and not span.length % span.width
+        if not (whole and blobs.passes(self._log, span.digest, blobs.Sink(span.length, take))):
+            memory[:] = self._bytes(span)  # which says what is wrong, if anything is
 
     def _bytes(self, span: Span) -> memoryview:
         whole = self._joined(span) if span.digest else memoryview(self._own)
