@@ -3,10 +3,9 @@
 import os
 import warnings
 from collections.abc import Callable, Mapping
-from concurrent.futures import Future
 from functools import partial
 from itertools import islice
-from typing import Any, Literal, TypeVar, overload
+from typing import TYPE_CHECKING, Any, Literal, TypeVar, overload
 
 from castore import units
 from castore.checkpoint import Checkpoint, Keys, load_state
@@ -31,6 +30,9 @@ from castore.values import selection
 from castore.views import diagnosis
 from castore.views.diagnosis import ThreadInfo
 from castore.views.questions import Question, open_questions
+
+if TYPE_CHECKING:
+    from concurrent.futures import Future
 
 T = TypeVar("T")
 PathLike = str | os.PathLike[str]

@@ -1,6 +1,9 @@
-"""A training loop that keeps its last three checkpoints and its best, is killed, and goes on.
+"""A PyTorch loop that saves in the background, keeps its best epochs, and survives two endings.
 
 python examples/training.py
+
+It is first warned with SIGTERM, as by a scheduler, and then killed outright. Each time it goes on,
+and it ends with the same weights as a run that was left alone.
 """
 
 import os
@@ -9,50 +12,66 @@ import subprocess
 import sys
 import tempfile
 
-import numpy as np
+import torch
 
 import castore
 
 EPOCHS = 30
 
 
-def train(root, name, die_at=None):
-    inputs = np.random.default_rng(0).normal(size=(400, 5000))
-    targets = inputs[:, :10].sum(axis=1)
-    thread = castore.Store(root).thread(name, keep_last=3)
-    rng = np.random.default_rng(1)
-    state = thread.load() or {
-        "epoch": 0,
-        "weights": np.zeros(5000),
-        "best": np.inf,
-        "rng": rng.bit_generator.state,
-    }
-    rng.bit_generator.state = state["rng"]  # without this, a resume would draw other batches
-    print(f"{name}: starting at epoch {state['epoch']}", flush=True)
-    for epoch in range(state["epoch"] + 1, EPOCHS + 1):
-        batch = rng.choice(300, 100)
-        errors = inputs[batch] @ state["weights"] - targets[batch]
-        weights = state["weights"] - 2e-4 * inputs[batch].T @ errors
-        loss = float(np.mean((inputs[300:] @ weights - targets[300:]) ** 2))
-        if epoch == die_at:
-            os.kill(os.getpid(), signal.SIGKILL)
-        pin = "best" if loss < state["best"] else None
-        state = {
-            "epoch": epoch,
-            "weights": weights,
-            "best": min(loss, state["best"]),
-            "rng": rng.bit_generator.state,
-        }
-        thread.save(state, pin=pin)
+def train(root, name, signal_at=None, sent=signal.SIGKILL):
+    torch.manual_seed(0)
+    inputs = torch.randn(600, 64)
+    targets = inputs[:, :4].sum(1, keepdim=True).abs()
+    model = torch.nn.Sequential(
+        torch.nn.Linear(64, 1024), torch.nn.ReLU(), torch.nn.Dropout(0.1), torch.nn.Linear(1024, 1)
+    )
+    optimizer = torch.optim.AdamW(model.parameters(), lr=1e-3)
+    thread = castore.Store(root).thread(name, keep_last=2, keep_best=castore.Best("loss", 2))
+
+    done = 0
+    if state := thread.load(into={"model": model.state_dict()}):
+        optimizer.load_state_dict(state["optimizer"])
+        torch.set_rng_state(state["rng"])  # without this, a resume would draw other batches
+        done = state["epoch"]
+    print(f"{name}: starting at epoch {done}", flush=True)
+
+    with castore.preemption() as stop:
+        for epoch in range(done + 1, EPOCHS + 1):
+            model.train()
+            for batch in torch.randperm(500).split(100):
+                (model(inputs[batch]) - targets[batch]).square().mean().backward()
+                optimizer.step()
+                optimizer.zero_grad()
+            if epoch == signal_at:
+                os.kill(os.getpid(), sent)
+            with torch.no_grad():
+                loss = (model.eval()(inputs[500:]) - targets[500:]).square().mean()
+            state = {
+                "epoch": epoch,
+                "model": model.state_dict(),
+                "optimizer": optimizer.state_dict(),
+                "rng": torch.get_rng_state(),
+            }
+            thread.save(state, metrics={"loss": loss}, background=True)
+            if stop:
+                sys.exit(1)  # which waits for the save
     return thread
 
 
+def main(root):
+    for epoch, sent, code in ((8, signal.SIGTERM, 1), (17, signal.SIGKILL, -signal.SIGKILL)):
+        words = [sys.executable, __file__, root, str(epoch), sent.name]
+        assert subprocess.run(words).returncode == code
+    resumed, whole = train(root, "stopped"), train(root, "uninterrupted")
+    torch.testing.assert_close(resumed.load()["model"], whole.load()["model"], rtol=0, atol=0)
+    print("the same weights; kept epochs", [each["epoch"] for each in resumed.history()])
+    best = resumed.load(at="best", keys=["epoch", ("model", "3.bias")])
+    print(f"the best is epoch {best['epoch']}, with bias {best['model']['3.bias'].item():.4f}")
+
+
 if __name__ == "__main__" and sys.argv[1:]:
-    train(sys.argv[1], "killed", die_at=17)
+    train(sys.argv[1], "stopped", int(sys.argv[2]), signal.Signals[sys.argv[3]])
 elif __name__ == "__main__":
-    with tempfile.TemporaryDirectory() as root:
-        assert subprocess.run([sys.executable, __file__, root]).returncode == -signal.SIGKILL
-        resumed, whole = train(root, "killed"), train(root, "uninterrupted")
-        assert np.array_equal(resumed.load()["weights"], whole.load()["weights"])
-        print("the same weights; kept epochs", [each["epoch"] for each in resumed.history()])
-        print("the best is epoch", resumed.load(at="best")["epoch"])
+    with tempfile.TemporaryDirectory() as folder:
+        main(folder)

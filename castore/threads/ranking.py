@@ -9,7 +9,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from castore.errors import UsageError
+from castore.errors import Damaged, UsageError
 from castore.schema.plain import Metric, Rule, Save
 from castore.schema.records import Record
 from castore.storage import config
@@ -96,9 +96,17 @@ def best_ops(log: Log, rule: Rule | None = None) -> list[int]:
     return [op for _, op in best]
 
 
+def ranks(log: Log, rule: Rule | None = None) -> dict[int, int]:
+    """The best checkpoints' ranks by op count, for work that damage elsewhere must not stop."""
+    try:
+        return {op: rank for rank, op in enumerate(best_ops(log, rule), 1)}
+    except Damaged:
+        return {}
+
+
 def warn_if_misspelt(log: Log, rule: Rule | None, metrics: Mapping[str, Metric]) -> None:
     """With a wrong name no checkpoint is ever the best, and retention would spare none."""
-    if rule and metrics and rule.metric not in metrics and not best_ops(log, rule):
+    if rule and metrics and rule.metric not in metrics and not ranks(log, rule):
         warnings.warn(
             f"keep_best ranks thread {log.name!r} by {rule.metric!r}, but no save has had that "
             f"metric, and this one has {sorted(metrics)}",

@@ -13,9 +13,10 @@ from castore.schema.plain import Metric, Rule
 from castore.schema.records import Header, Pin, Record, Save, Value
 from castore.storage.content.packing import Encoded, Packer
 from castore.storage.content.reading import Reader
-from castore.storage.log.commit import commit
-from castore.storage.log.manifest import Log
+from castore.storage.log.commit import Unborn, commit
+from castore.storage.log.manifest import Log, Moved
 from castore.storage.root import Root
+from castore.storage.tree import names
 from castore.system import clock
 from castore.text import is_utf8
 from castore.threads import checkpoints, claims, ranking
@@ -131,6 +132,10 @@ def save(root: Root, log: Log, encoded: Mapping[str, Encoded], seen: Seen, extra
         saved: Save | None = commit(
             root, log, decide, pack, landed=partial(setattr, seen, "wrote"), at_once=True
         )
+    except Conflict:
+        if isinstance(log, Unborn) and names.find(root, log.impulse):
+            raise Moved from None  # it has just been made, perhaps by a signal handler's save
+        raise
     finally:
         seen.writing.pop(id(values), None)
     assert saved is not None

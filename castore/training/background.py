@@ -12,18 +12,18 @@ import _thread
 import os
 import sys
 import threading
-import traceback
 from collections.abc import Callable, Mapping
-from concurrent.futures import Future
 from contextlib import suppress
-from functools import partial
-from typing import Any, TypeVar
+from functools import cache, partial
+from typing import TYPE_CHECKING, Any, TypeVar
 
-from castore.errors import Conflict
 from castore.storage.content.packing import Encoded
 from castore.storage.root import Root
 from castore.system import shelter
 from castore.training import snapshots
+
+if TYPE_CHECKING:
+    from castore.training.pending import Pending
 
 T = TypeVar("T")
 Key = tuple[str, str]  # a store's real path, and a thread's name
@@ -32,85 +32,26 @@ BUDGET_BYTES = 256 * 2**20  # for all snapshots together; one that is larger goe
 _LEAST_BYTES = 16 * 2**20  # what a small one counts for, which bounds their number too
 
 
-class _Pending(Future[T]):
-    """`result` waits without the base class's Condition, which the main thread must not hold."""
-
-    def __init__(self, key: Key, weight: int) -> None:
-        super().__init__()
-        self.key, self.weight = key, weight
-        self.error: BaseException | None = None
-        self.ended = self.reported = False
-        self._pid = os.getpid()
-        self._sleepers: list[_thread.LockType] = []
-        self._job: shelter.Job[None] | None = None
-
-    def begin(self, earlier: list["_Pending[Any]"], work: list[Callable[[], T]]) -> None:
-        self.set_running_or_notify_cancel()
-        self._job = shelter.start(self._run, earlier, work)
-
-    def _run(self, earlier: list["_Pending[Any]"], work: list[Callable[[], T]]) -> None:
-        """`work` is taken out of its list, so that the snapshot is freed before the end is told."""
-        try:
-            while earlier:
-                earlier.pop().wait()
-            self._value = work.pop()()
-        except BaseException as error:
-            self.error = _without_frames(error)
-            error.add_note(f"raised by a background save of thread {self.key[1]!r}")
-            _failed.append(self)
-        self.ended = True
-        _unfinished.remove(self)
-        for sleeper in self._sleepers.copy():
-            sleeper.release()
-        self.set_exception(self.error) if self.error else self.set_result(self._value)
-
-    def wait(self, timeout: float | None = None) -> None:
-        if not self.ended and self._pid != os.getpid():
-            raise Conflict(
-                "this save belongs to the process that this one was forked from",
-                hint="wait for it before the fork",
-            )
-        sleeper = _thread.allocate_lock()
-        sleeper.acquire()
-        self._sleepers.append(sleeper)
-        if not self.ended and not sleeper.acquire(True, -1 if timeout is None else max(timeout, 0)):
-            raise TimeoutError(f"the save of thread {self.key[1]!r} is still under way")
-
-    def wait_for_callbacks(self) -> None:
-        if self._job:
-            self._job.wait()
-
-    def done(self) -> bool:
-        return self.ended
-
-    def running(self) -> bool:
-        return not self.ended
-
-    def exception(self, timeout: float | None = None) -> BaseException | None:
-        self.wait(timeout)
-        self.reported = True
-        return self.error
-
-    def result(self, timeout: float | None = None) -> T:
-        if error := self.exception(timeout):
-            raise error
-        return self._value
-
-
-_unfinished: list[_Pending[Any]] = []  # oldest first
-_failed: list[_Pending[Any]] = []  # whose errors no later save has raised
+_unfinished: list["Pending[Any]"] = []  # oldest first
+_failed: list["Pending[Any]"] = []  # whose errors no later save has raised
 _joining = _thread.allocate_lock()
 _in_use = _hooked = _leaving = False
 
 
-def _without_frames(error: BaseException) -> BaseException:
-    """A traceback's variables would keep the snapshot for as long as the error is kept."""
-    cause: BaseException | None = error
-    for _ in range(20):
-        if cause:
-            traceback.clear_frames(cause.__traceback__)
-            cause = cause.__cause__ or cause.__context__
-    return error
+@cache
+@shelter.sheltered  # a signal handler's save must not meet the module half imported
+def _pending_class() -> "type[Pending[Any]]":
+    """Futures bring the logging module with them, which a short command can do without."""
+    from castore.training.pending import Pending
+
+    return Pending
+
+
+def _note_end(pending: "Pending[Any]") -> None:
+    if pending.error:
+        _failed.append(pending)
+    pending.ended = True  # after its error can be found, and before the queue forgets it
+    _unfinished.remove(pending)
 
 
 def _key(root: Root, name: str) -> Key:
@@ -122,14 +63,14 @@ def save(
     name: str,
     encoded: Mapping[str, Encoded],
     write: Callable[[Mapping[str, Encoded]], T],
-) -> "Future[T]":
+) -> "Pending[T]":
     """Call `write` with a snapshot of `encoded`, in its turn."""
     global _in_use
     weight = max(snapshots.size_of(encoded), _LEAST_BYTES)
     while (ahead := _unfinished.copy()) and weight + sum(e.weight for e in ahead) > BUDGET_BYTES:
         ahead[0].wait()
     _raise_failure(key := _key(root, name))
-    pending: _Pending[T] = _Pending(key, weight)
+    pending: Pending[T] = _pending_class()(key, weight, _note_end)
     _in_use = True
     work: list[Callable[[], T]] = [partial(write, snapshots.take(encoded))]
     shelter.call(_join, pending, work)
@@ -138,7 +79,7 @@ def save(
     return pending
 
 
-def _join(pending: _Pending[T], work: list[Callable[[], T]]) -> None:
+def _join(pending: "Pending[T]", work: list[Callable[[], T]]) -> None:
     global _hooked, _leaving
     with _joining:
         shelter.check_wanted()
@@ -153,7 +94,7 @@ def _join(pending: _Pending[T], work: list[Callable[[], T]]) -> None:
     pending.begin(earlier, work)
 
 
-def under_way(root: Root, name: str | None = None) -> list[_Pending[Any]]:
+def under_way(root: Root, name: str | None = None) -> list["Pending[Any]"]:
     """This process's unfinished saves to that thread, or to all in the store."""
     if not (_in_use and (ahead := shelter.call(_unfinished.copy))):
         return []

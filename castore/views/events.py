@@ -38,7 +38,7 @@ class Event:
 
 
 def events(log: Log, records: Iterable[Record]) -> Iterator[tuple[Record, Event]]:
-    ranks = {op: rank for rank, op in enumerate(ranking.best_ops(log), 1)}
+    ranks = ranking.ranks(log)
     for record in records:
         if described := _describe(record):
             own = kind.is_listed(record)

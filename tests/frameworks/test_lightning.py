@@ -16,7 +16,7 @@ pytestmark = pytest.mark.slow
 
 JOB = """
     import lightning, torch
-    from lightning.pytorch.callbacks import ModelCheckpoint
+    from lightning.pytorch.callbacks import EarlyStopping, ModelCheckpoint
     from castore.lightning import CheckpointIO
 
     class Net(lightning.LightningModule):
@@ -42,7 +42,8 @@ JOB = """
         recent = ModelCheckpoint(name + "/recent", save_last=True)
         trainer = lightning.Trainer(
             max_epochs=6, plugins=[CheckpointIO(castore.Store("store"))], logger=False,
-            callbacks=[keeper, recent], enable_progress_bar=False, default_root_dir=name,
+            callbacks=[keeper, recent, EarlyStopping("score", patience=9)], max_time={"days": 1},
+            enable_progress_bar=False, default_root_dir=name,
         )
         trainer.fit(net := Net(300, die_at), data, ckpt_path="last")
         return trainer, net

@@ -1,6 +1,7 @@
 """torch.distributed.checkpoint, with real ranks."""
 
 import os
+import pickle
 import random
 import signal
 from pathlib import Path
@@ -137,6 +138,13 @@ def test_of_two_saves_at_once_the_earlier_never_lands_last(store, torch, dcp, ou
     with pytest.raises(dcp.CheckpointException, match="has finished first"):
         dcp.save({"step": 1}, storage_writer=Overtaken(store.thread("t")))
     assert store.thread("t").load() == {"step": 2}
+
+
+def test_a_writer_that_is_sent_to_a_helper_process_saves_again_and_again(store, dcp, ours):
+    (thread := store.thread("t")).save({"step": 0})
+    for step in (1, 2):
+        dcp.save({"step": step}, storage_writer=pickle.loads(pickle.dumps(ours.Writer(thread))))
+    assert [each["step"] for each in thread.history()] == [2, 1, 0]
 
 
 def test_misuse_is_explained_and_saves_nothing(store, torch, dcp, ours):

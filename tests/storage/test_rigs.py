@@ -53,6 +53,14 @@ def test_two_nfs_clients(version):
     assert "langgraph: " in on_nfs(version, "-m", "tools.torture.nfs", *sizes).stdout
 
 
+@pytest.mark.parametrize("version", ["4.2", "3"])
+def test_a_sharded_save_across_two_nfs_clients(version):
+    pytest.importorskip("torch")
+    assert (
+        "5 sharded saves" in on_nfs(version, "-m", "tools.torture.sharded", NFS_RIG_MEM="2G").stdout
+    )
+
+
 def test_an_unsafe_mount_option_gets_a_warning():
     said = on_nfs("3", "-m", "castore", "init", "/nfs/a/store", NFS_RIG_OPTS="nolock,soft").stderr
     assert "`soft`" in said

@@ -225,7 +225,7 @@ def test_a_signal_at_every_function_entry(tmp_path, monkeypatch, in_background, 
             found = numbers(thread)
             allowed = [[1, 2, "last"], [1, "last", 2] if reaction == "saves" else [1, "last"]]
             assert found in allowed, (point, reached[-4:])
-            assert locked_files(store) == damage(store) == []
+            assert locked_files(store) == damage(store) == [], (point, reached[-4:])
         background.wait(store._root)
         return reached
 

@@ -19,6 +19,7 @@ BLOB_MAX_BYTES = 64 * 2**20
 
 _STREAMED_BYTES = 2**20  # few enough to stay in the cache, and whole blocks of planes of any width
 _READ_BYTES = 2**20
+_SAMPLE_BYTES = 64 * 1024
 _FRAME_HEADER_MAX_BYTES = 18
 # Floats seldom repeat. This barely looks for matches, and leaves the work to the entropy coder.
 _FOR_FLOATS = zstandard.ZstdCompressionParameters(
@@ -46,10 +47,14 @@ def compress(data: Buffer) -> bytes:
 
 def streamed(data: memoryview, floating: bool) -> Iterator[bytes]:
     """A frame in parts, each made when it is asked for."""
+    compressor = zstandard.ZstdCompressor(level=3)
     if floating:
-        compressor = zstandard.ZstdCompressor(compression_params=_FOR_FLOATS)
-    else:
-        compressor = zstandard.ZstdCompressor(level=3)
+        quick, sample = (
+            zstandard.ZstdCompressor(compression_params=_FOR_FLOATS),
+            data[:_SAMPLE_BYTES],
+        )
+        if len(quick.compress(sample)) < 1.25 * len(compressor.compress(sample)) + 100:
+            compressor = quick  # the usual case: its rows do not repeat
     stream = compressor.compressobj(len(data))
     for start in range(0, len(data), _STREAMED_BYTES):
         yield stream.compress(data[start : start + _STREAMED_BYTES])

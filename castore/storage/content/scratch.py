@@ -5,9 +5,11 @@ and a blob in a thread's folder that no record names, seen under the manifest's 
 """
 
 import errno
+import weakref
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
-from typing import Self
+from functools import partial
+from typing import TYPE_CHECKING, Self
 
 from castore.errors import Damaged
 from castore.storage import layout
@@ -23,6 +25,20 @@ _LOCK = "lock"
 _NO_LINK = (errno.EMLINK, errno.EXDEV, errno.EPERM, errno.EACCES, errno.ENOTSUP, errno.ENOENT)
 
 
+class _Exit:
+    """An `__exit__` that frees the lock even if a Ctrl-C lands before its first line.
+
+    A `with` statement looks it up before it enters, and drops it however the block is left.
+    """
+
+    def __get__(self, scratch: "Scratch | None", owner: type) -> Callable[..., None]:
+        if scratch is None:
+            return Scratch._leave
+        leave = partial(Scratch._leave, scratch)
+        scratch._guard = weakref.ref(leave, partial(scratch._files.pop, _LOCK))
+        return leave
+
+
 class Scratch:
     """Nothing is made on the disk until `open`. `before_opening` may raise to spare the work."""
 
@@ -32,7 +48,8 @@ class Scratch:
         self.path = ""
         self.has_annexes = False  # which other NFS clients may have made
         self._root, self._impulse, self._before_opening = root, impulse, before_opening
-        self._lock: fs.File | None = None
+        self._files: dict[str, fs.File] = {}  # the lock, which closes with its last reference
+        self._guard: object = None
         self._written: set[str] = set()
         self._new: set[str] = set()  # of those, the ones that are not handed over yet
         self._reused: set[str] = set()  # the thread had these already
@@ -41,9 +58,16 @@ class Scratch:
     def __enter__(self) -> Self:
         return self
 
-    def __exit__(self, _: object, error: BaseException | None, __: object) -> None:
-        if self._lock:
-            with suppress(OSError), self._lock:
+    if TYPE_CHECKING:
+
+        def __exit__(self, *_: object) -> None: ...
+
+    else:
+        __exit__ = _Exit()
+
+    def _leave(self, _: object, error: BaseException | None, __: object) -> None:
+        if self._files:
+            with suppress(OSError):
                 self._remove(leaving_word=bool(error) and self._in_doubt)
 
     def _remove(self, leaving_word: bool) -> None:
@@ -52,8 +76,7 @@ class Scratch:
         for entry in store.names(self.path, fresh=self.has_annexes):
             if entry != _LOCK:
                 pool.remove(self._root, store, f"{self.path}/{entry}")
-        assert self._lock is not None
-        self._lock.close()  # first, or NFS would keep the file under another name
+        self._files[_LOCK].close()  # first, or NFS would keep the file under another name
         if not leaving_word:
             store.unlink(f"{self.path}/{_LOCK}")
             store.rmdir(self.path)
@@ -64,7 +87,7 @@ class Scratch:
 
     def open(self) -> None:
         """Call this before `add`, and from one thread."""
-        if not self._lock:
+        if not self._files:
             shelter.call(self._open)
 
     def _open(self) -> None:
@@ -77,8 +100,8 @@ class Scratch:
             except FileNotFoundError:
                 root.restore_folders()
                 root.dir.mkdir(self.path)
-            self._lock = root.dir.open(f"{self.path}/{_LOCK}", fs.NEW)
-            self._lock.lock()
+            self._files[_LOCK] = root.dir.open(f"{self.path}/{_LOCK}", fs.NEW)
+            self._files[_LOCK].lock()
 
     def _path(self, digest: str) -> str:
         return f"{self.path}/{layout.blob(digest)}"

@@ -80,6 +80,10 @@ def test_weights_shrink_and_small_arrays_share_a_file(store):
     assert len(blob_files(store)) == 3
 
 
+def test_floats_that_repeat_still_shrink_to_little(store):
+    assert growth(store, "t", {"v": np.tile(weights(0, 1000), 300)}) < 20_000
+
+
 def test_an_unchanged_array_is_stored_once_wherever_it_stands(store):
     base = weights(0)
     assert growth(store, "t", {"model": {"a": base, "copy": base.copy()}}) < 350_000
