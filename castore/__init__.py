@@ -11,6 +11,7 @@ from castore import former_paths
 
 if TYPE_CHECKING:
     from castore.checkpoint import Checkpoint
+    from castore.children import Child, first, gather, spawn
     from castore.errors import (
         Abort,
         Busy,
@@ -39,13 +40,20 @@ if TYPE_CHECKING:
     from castore.heartbeat.ledger import BeatReport
     from castore.runs.handlers import Handler, handler
     from castore.runs.lifecycle.batches import Override
+    from castore.runs.lifecycle.following import Chunk
+    from castore.runs.limits import Limit
+    from castore.runs.options import Options, options
     from castore.runs.policy import Retry
+    from castore.runs.replay.awaits import receive
+    from castore.runs.replay.emitting import emit
     from castore.runs.replay.freshness import Fresh, fresh
     from castore.runs.replay.gates import ask, sleep
     from castore.runs.replay.parallel import map
     from castore.runs.replay.patches import patched
-    from castore.runs.replay.scopes import RunInfo, current_run, idempotency_key
+    from castore.runs.replay.position import RunInfo, current_run, idempotency_key
+    from castore.runs.replay.restarting import restart
     from castore.runs.replay.steps import step
+    from castore.schedule import Schedule, ScheduleInfo
     from castore.store import Store
     from castore.thread import Thread
     from castore.threads.ranking import Best
@@ -72,6 +80,8 @@ __all__ = [
     "Busy",
     "Cancelled",
     "Checkpoint",
+    "Child",
+    "Chunk",
     "ConfigError",
     "Conflict",
     "Damaged",
@@ -85,9 +95,11 @@ __all__ = [
     "Health",
     "Held",
     "ImportReport",
+    "Limit",
     "NewerFormat",
     "NotAStore",
     "NotFound",
+    "Options",
     "Override",
     "Preemption",
     "Question",
@@ -95,6 +107,8 @@ __all__ = [
     "Resource",
     "Retry",
     "RunInfo",
+    "Schedule",
+    "ScheduleInfo",
     "Stale",
     "StorageError",
     "Store",
@@ -107,17 +121,24 @@ __all__ = [
     "Waiting",
     "ask",
     "current_run",
+    "emit",
     "factory",
+    "first",
     "fresh",
+    "gather",
     "handler",
     "idempotency_key",
     "map",
+    "options",
     "patched",
     "preemption",
+    "receive",
     "register",
     "resource",
+    "restart",
     "secret",
     "sleep",
+    "spawn",
     "step",
 ]
 
@@ -140,11 +161,24 @@ _HOMES = {
     "map": "runs.replay.parallel",
     "patched": "runs.replay.patches",
     "Retry": "runs.policy",
-    "RunInfo": "runs.replay.scopes",
-    "current_run": "runs.replay.scopes",
-    "idempotency_key": "runs.replay.scopes",
+    "RunInfo": "runs.replay.position",
+    "current_run": "runs.replay.position",
+    "idempotency_key": "runs.replay.position",
     "step": "runs.replay.steps",
     "Store": "store",
+    "Limit": "runs.limits",
+    "options": "runs.options",
+    "Options": "runs.options",
+    "spawn": "children",
+    "gather": "children",
+    "first": "children",
+    "Child": "children",
+    "receive": "runs.replay.awaits",
+    "restart": "runs.replay.restarting",
+    "emit": "runs.replay.emitting",
+    "Chunk": "runs.lifecycle.following",
+    "Schedule": "schedule",
+    "ScheduleInfo": "schedule",
     "Thread": "thread",
     "Best": "threads.ranking",
     "Preemption": "training.preemption",

@@ -1,16 +1,24 @@
 """A store: the entry point to threads, runs and upkeep."""
 
 import os
-from collections.abc import Awaitable, Callable, Iterable, Sequence
+from collections.abc import (
+    AsyncGenerator,
+    Awaitable,
+    Callable,
+    Iterable,
+    Iterator,
+    Mapping,
+    Sequence,
+)
 from functools import partial
 from typing import TYPE_CHECKING, Any, TypeVar, overload
 
 from castore import units
 from castore.errors import UsageError
-from castore.runs.handlers import Arguments, Handler, as_handler
-from castore.runs.lifecycle import attempts, batches, overrides
+from castore.runs.lifecycle import batches, overrides, running
 from castore.runs.lifecycle.batches import Override
 from castore.runs.lifecycle.staging import Request
+from castore.runs.options import Options, Target
 from castore.runs.policy import Retry
 from castore.runs.replay.gates import UNSET
 from castore.storage import config
@@ -22,9 +30,12 @@ from castore.training import background
 
 if TYPE_CHECKING:
     from concurrent.futures import Executor
+    from zoneinfo import ZoneInfo
 
     from castore.heartbeat.app import OnStall, Part
     from castore.heartbeat.ledger import BeatReport
+    from castore.schedule import Schedule, ScheduleInfo
+    from castore.schedules.table import Missed, Overlap
     from castore.upkeep.backup import BackupReport
     from castore.upkeep.inspection import Finding
     from castore.upkeep.pruning import Action
@@ -77,40 +88,21 @@ class Store:
         found = listing.select(self._root, status, match, lambda log: log.name)
         return [self.thread(name) for name in found]
 
-    def _request(
-        self,
-        function: object,
-        args: tuple[Any, ...],
-        kwargs: dict[str, Any],
-        thread: str,
-        **how: Any,
-    ) -> Request:
-        if isinstance(function, str):
-            handler: Handler[..., Any] = Handler(function, lambda *args, **kwargs: None)
-            arguments = Arguments.of(args, kwargs, [])
-        else:
-            handler = as_handler(function)
-            arguments = handler._bind(args, kwargs)
-        return Request(self._root, thread, handler, arguments, **how)
-
     @overload
     def run(
         self, handler: Callable[..., Awaitable[T]], /, *args: Any, thread: str, **kwargs: Any
     ) -> T: ...
     @overload
     def run(self, handler: Callable[..., T], /, *args: Any, thread: str, **kwargs: Any) -> T: ...
+    @overload
+    def run(self, handler: Options, /, *args: Any, thread: str, **kwargs: Any) -> Any: ...
     def run(self, handler: Any, /, *args: Any, thread: str, **kwargs: Any) -> Any:
         """Make one attempt here and now, and return the result. The same call resumes the run.
 
         Raises Waiting if it parks and Busy if another worker has it. A failure is recorded and
-        raised again.
+        raised again. Children that it waits for are run here too.
         """
-        return self._run(as_handler(handler), args, kwargs, thread)
-
-    def _run(
-        self, handler: Handler[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any], thread: str
-    ) -> Any:
-        return attempts.run_now(self._request(handler, args, kwargs, thread))
+        return running.run_now(Request.to_run(self._root, handler, args, kwargs, thread))
 
     @overload
     async def arun(
@@ -120,16 +112,34 @@ class Store:
     async def arun(
         self, handler: Callable[..., T], /, *args: Any, thread: str, **kwargs: Any
     ) -> T: ...
+    @overload
+    async def arun(self, handler: Options, /, *args: Any, thread: str, **kwargs: Any) -> Any: ...
     async def arun(self, handler: Any, /, *args: Any, thread: str, **kwargs: Any) -> Any:
         """As `run`, in the running event loop. A sync handler runs in a thread."""
         from castore.runs.lifecycle.awaiting import arun
 
-        handler = as_handler(handler)
-        return await arun(handler, partial(self._request, handler, args, kwargs, thread))
+        return await arun(partial(Request.to_run, self._root, handler, args, kwargs, thread))
+
+    def stream(
+        self, handler: Callable[..., Any] | Options, /, *args: Any, thread: str, **kwargs: Any
+    ) -> Iterator[Any]:
+        """As `run`, yielding what the run emits. Leaving the loop early pauses the run."""
+        from castore.runs.lifecycle import streaming
+
+        return streaming.stream(self.astream(handler, *args, thread=thread, **kwargs))
+
+    def astream(
+        self, handler: Callable[..., Any] | Options, /, *args: Any, thread: str, **kwargs: Any
+    ) -> AsyncGenerator[Any, None]:
+        """As `stream`, in the running event loop."""
+        from castore.runs.lifecycle import streaming
+
+        ask = partial(Request.to_run, self._root, handler, args, kwargs, thread)
+        return streaming.astream(ask)
 
     def stage(
         self,
-        handler: Callable[..., Any] | str,
+        handler: Target,
         /,
         *args: Any,
         thread: str,
@@ -146,10 +156,55 @@ class Store:
         """
         listed = [after] if isinstance(after, str | Thread) else after
         names = [each.name if isinstance(each, Thread) else each for each in listed]
-        self._request(
-            handler, args, kwargs, thread, lane=lane, after=names, hold=hold, retry=retry
+        Request.of(
+            self._root,
+            handler,
+            args,
+            kwargs,
+            thread,
+            lane=lane,
+            after=names,
+            hold=hold,
+            retry=retry,
         ).stage()
         return self.thread(thread)
+
+    def schedule(
+        self,
+        name: str,
+        target: Target | None = None,
+        *,
+        args: Sequence[Any] = (),
+        kwargs: Mapping[str, Any] | None = None,
+        cron: str | None = None,
+        every: units.Duration | None = None,
+        zone: "str | ZoneInfo | None" = None,
+        missed: "Missed" = "latest",
+        overlap: "Overlap" = "skip",
+    ) -> "Schedule":
+        """Have daemons stage `target` by a cron line, or `every` so often. A second call edits it.
+
+        `missed` says what to fire after a time with no daemon, and `overlap` what to do while the
+        last firing is under way. With only a name, this gives a handle on that schedule.
+        """
+        from castore.schedule import Schedule
+        from castore.schedules import timing
+
+        schedule = Schedule(self._root, name)
+        if target is not None:
+            when = timing.read(cron, every, zone)
+            schedule._set(target, args, kwargs or {}, when, missed, overlap)
+        elif args or kwargs or (cron, every, zone) != (None, None, None):
+            raise UsageError(
+                f"schedule {name!r} has nothing to run", hint="pass a handler or a path"
+            )
+        return schedule
+
+    def schedules(self) -> "list[ScheduleInfo]":
+        from castore.schedule import describe
+        from castore.schedules import table
+
+        return [describe(name, row) for name, row in sorted(table.read(self._root).items())]
 
     def beat(
         self,
@@ -240,6 +295,7 @@ class Store:
         expire_after: units.Duration | None = None,
         history_age: units.Duration | None = None,
         dry_run: bool = False,
+        cache_age: units.Duration | None = None,
     ) -> "list[Action]":
         """Apply the given retention rules, or with none given, those in the config."""
         from castore.upkeep.pruning import Rules, prune
@@ -249,6 +305,7 @@ class Store:
             None if keep_last is None else config.positive(keep_last, "keep_last"),
             _age(expire_after, "expire_after"),
             _age(history_age, "history_age"),
+            _age(cache_age, "cache_age"),
         )
         rules = rules or Rules.of(self._root.config)
         return list(prune(self._root, rules, _names(threads), dry_run=dry_run))

@@ -2,15 +2,16 @@
 
 import os
 import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import AsyncIterator, Callable, Iterator, Mapping
 from functools import partial
 from itertools import islice
 from typing import TYPE_CHECKING, Any, Literal, TypeVar, overload
 
 from castore import units
 from castore.checkpoint import Checkpoint, Keys, load_state
-from castore.errors import NotFound, Stale, UsageError
-from castore.runs.lifecycle import outcomes, overrides
+from castore.errors import NotFound, Stale
+from castore.runs.lifecycle import following, overrides, sending
+from castore.runs.lifecycle.following import Chunk
 from castore.runs.replay.gates import UNSET
 from castore.schema import records as r
 from castore.storage import access, config, layout
@@ -311,18 +312,28 @@ class Thread:
         """Be the thread's one holder for a `with` or `async with` block, or raise Busy."""
         return PatientClaim(self._root, self.name, wait)
 
-    def result(self) -> Any:
-        """A finished run's result."""
+    def result(self, *, wait: units.Duration | None = None) -> Any:
+        """A finished run's result. With `wait`, wait that long for it, and then raise TimedOut.
 
-        def read(log: Log) -> Any:
-            if log.state.status not in r.FINISHED:
-                raise UsageError(
-                    f"thread {self.name!r} is {claims.status_of(log)}, so it has no result",
-                    hint="wait until its status is done or resolved",
-                )
-            return outcomes.recorded_result(self._root, log)
+        Raises Abort or Cancelled if it ended so. A wait ends with Held if the run needs a person.
+        """
+        return following.result(self._root, self.name, wait)
 
-        return self._existing(read)
+    async def aresult(self, *, wait: units.Duration | None = None) -> Any:
+        """As `result`, in the running event loop."""
+        return await following.aresult(self._root, self.name, wait)
+
+    def follow(self, *, after: int = 0) -> Iterator[Chunk]:
+        """The chunks that the run emits after that offset, until it has finished."""
+        return iter(following.Follower(self._root, self.name, after))
+
+    def afollow(self, *, after: int = 0) -> AsyncIterator[Chunk]:
+        """As `follow`, in the running event loop."""
+        return aiter(following.Follower(self._root, self.name, after))
+
+    def send(self, name: str, value: Any = None, *, id: str | None = None) -> bool:
+        """Leave a message for the run to `receive`. False if it has had one with that `id`."""
+        return sending.send(self._root, self.name, name, value, id)
 
     def answer(self, gate: str | None, value: Any, *, by: str | None = None) -> str:
         """Answer a question by its name or id, or the only one if None. Returns its id."""

@@ -21,12 +21,12 @@ LAYERS = [
     "schema",
     "storage",
     "values",
-    "threads graphs views",
+    "threads graphs views training",
     "runs",
-    "upkeep",
+    "upkeep schedules",
     "heartbeat views.health",
-    "checkpoint thread store",
-    "langgraph drill report testing demo",
+    "checkpoint children schedule thread store",
+    "langgraph drill report testing demo torch lightning transformers",
     "cli __main__ __init__",
 ]
 

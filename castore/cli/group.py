@@ -22,6 +22,7 @@ SECTIONS = {
         "demo": "demo",
         "run": "running",
         "stage": "running",
+        "schedule": "schedule",
         "save": "files",
         "extract": "files",
         "export": "export",
@@ -37,7 +38,9 @@ SECTIONS = {
         "cat": "show",
         "report": "report",
     },
-    "Intervene": dict.fromkeys(["answer", "retry", "resolve", "cancel", "fork"], "intervene"),
+    "Intervene": dict.fromkeys(
+        ["answer", "send", "retry", "resolve", "cancel", "fork"], "intervene"
+    ),
     "Keep": {
         "verify": "verify",
         "pin": "pin",

@@ -1,4 +1,4 @@
-"""`answer`, `retry`, `resolve`, `cancel` and `fork`."""
+"""`answer`, `send`, `retry`, `resolve` and `cancel`."""
 
 from collections.abc import Callable
 from typing import Any
@@ -9,7 +9,6 @@ from castore.cli import common, output
 from castore.errors import UsageError
 from castore.runs.replay.gates import UNSET
 from castore.store import Store
-from castore.text import command
 
 _REFUSALS = ("no", "false")  # the words that would be taken for their opposite
 
@@ -117,19 +116,14 @@ def answer(
 
 @click.command()
 @common.thread_argument
-@click.argument("new")
-@common.at_option
-@click.option("--edit", "edits", metavar="KEY=VALUE", multiple=True, help="JSON, or else text.")
-@click.option("--label", default="", help="What the fork is for.")
+@click.argument("name")
+@click.option("--value", metavar="JSON", help="What the message holds. Default: null.")
+@click.option("--id", help="Deliver it once for this id, however often it is sent.")
 @common.json_option
-def fork(
-    thread: str, new: str, at: str | None, edits: tuple[str, ...], label: str, as_json: bool
-) -> None:
-    """Start a new thread from a checkpoint, leaving the parent as it is."""
-    changed = dict(common.pairs(edits, "--edit"))
-    about = common.open_store().thread(thread).fork(new, at, changed, label).info()
-    start = (
-        f"; `{output.runnable(command('retry', new))}` starts it" if about.status == "held" else ""
-    )
-    data = {"thread": new, "status": about.status, "parent": thread, "op": about.op}
-    output.result(as_json, data, f"forked {thread!r} at {about.op} as {new!r}{start}")
+def send(thread: str, name: str, value: str | None, id: str | None, as_json: bool) -> None:
+    """Leave a message for a run to receive."""
+    handle = common.open_store().thread(thread)
+    sent = handle.send(name, None if value is None else common.parse_json(value, "--value"), id=id)
+    data = {"thread": thread, "name": name, "sent": sent, "status": handle.status}
+    what = f"sent {name!r}" if sent else f"it has had the message {id!r} already"
+    output.result(as_json, data, f"{what}; thread {thread!r} is {data['status']}")

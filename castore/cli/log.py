@@ -11,6 +11,7 @@ from castore.cli import common, output
 from castore.cli.output import paint
 from castore.errors import UsageError
 from castore.schema import records as r
+from castore.storage import access
 from castore.storage.content.reading import Reader
 from castore.storage.log.manifest import Log
 from castore.storage.root import Root
@@ -21,6 +22,7 @@ from castore.views import rendering, timing
 from castore.views.events import Event, events
 
 _POLL_S = 0.2
+_DEPTH_MAX = 50
 _KIND_COLOURS = {"fail": "red", "stall": "red", "done": "green", "resolve": "green"}
 _VALUE_MAX_BYTES = 64 * 1024
 
@@ -35,14 +37,24 @@ Row = tuple[Event, str]
 @click.option(
     "--timing", "timed", is_flag=True, help="Each step's time in work and in checkpointing."
 )
+@click.option("--tree", is_flag=True, help="Its descendants' events too, each under its spawn.")
 @common.json_option
 def log(
-    thread: str, oneline: bool, limit: int | None, follow: bool, timed: bool, as_json: bool
+    thread: str,
+    oneline: bool,
+    limit: int | None,
+    follow: bool,
+    timed: bool,
+    tree: bool,
+    as_json: bool,
 ) -> None:
     """Show what happened on a thread, newest first."""
     root = common.open_root()
-    if timed and follow:
-        raise UsageError("--timing can't be followed", hint="drop one of the two")
+    if timed + follow + tree > 1:
+        raise UsageError("--timing, --follow and --tree don't go together", hint="give one")
+    if tree:
+        _print_tree(root, thread, limit, as_json)
+        return
     if timed:
         _print_timing(common.with_thread(root, thread, timing.ledger), as_json)
         return
@@ -56,6 +68,23 @@ def log(
         return
     _print(reversed(rows), True, as_json)
     _follow(root, thread, cursor, as_json)
+
+
+def _print_tree(root: Root, thread: str, limit: int | None, as_json: bool) -> None:
+    def walk(name: str, depth: int) -> Iterator[tuple[str, int, Row]]:
+        def read(found: Log | None) -> list[Row]:
+            return list(islice(_rows(found, found.backwards(), as_json), limit)) if found else []
+
+        for row in access.using(root, name, read) if depth else access.existing(root, name, read):
+            yield name, depth, row
+            if row[0].child is not None and depth < _DEPTH_MAX:
+                yield from walk(row[0].child, depth + 1)
+
+    if as_json:
+        for name, depth, (event, _) in walk(thread, 0):
+            output.say_json({"thread": name, "depth": depth, **vars(event)})
+    else:
+        output.page("    │" * depth + _short(*row)[0] for _, depth, row in walk(thread, 0))
 
 
 class _Cursor:
@@ -86,9 +115,11 @@ def _rows(found: Log, records: Iterable[r.Record], as_json: bool) -> Iterator[Ro
     for record, event in events(found, records):
         shown = ""
         for key in (
-            ("result", "question") if isinstance(record, r.Call | r.Done | r.Resolve) else ()
+            ("result", "question", "value")
+            if isinstance(record, r.Call | r.Done | r.Resolve | r.Message)
+            else ()
         ):
-            if key in record.values and not as_json:
+            if key in record.values and not as_json and event.child is None:
                 stored = reader.locate(record, key)
                 small = stored.size <= _VALUE_MAX_BYTES
                 shown = (

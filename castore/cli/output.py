@@ -6,12 +6,15 @@ import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from itertools import chain, islice
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import click
 
 from castore.errors import Error, Waiting
 from castore.text import printable, quoted, to_json
+
+if TYPE_CHECKING:
+    from castore.views.lineage import Branch
 
 _COLOURS = {
     status: colour
@@ -19,7 +22,7 @@ _COLOURS = {
         "green": "done resolved repaired added ok",
         "cyan": "running pending",
         "yellow": "waiting held unresolved note changed",
-        "red": "failed stalled damaged damage removed diverged error",
+        "red": "failed stalled aborted damaged damage removed diverged error",
     }.items()
     for status in statuses.split()
 }
@@ -115,6 +118,15 @@ def table(
         gaps = [" " * (width - size) for width, size in zip(widths, sizes, strict=True)]
         cells = [gaps[i] + cell if i in right else cell + gaps[i] for i, cell in enumerate(row)]
         yield "  ".join(cells).rstrip()
+
+
+def tree(branches: "list[Branch]", most: int) -> Iterator[str]:
+    from castore.views import lineage
+
+    for joint, row in lineage.rows(branches, most):
+        yield joint + (
+            row if isinstance(row, str) else f"{paint(row.thread)}  {status(row.status)}"
+        )
 
 
 def _tell(label: str, colour: str, text: str) -> None:

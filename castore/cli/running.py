@@ -11,6 +11,9 @@ from castore.cli import common, output
 from castore.errors import Unstorable, UsageError, Waiting
 from castore.heartbeat.app import load_handler
 from castore.runs.handlers import Handler
+from castore.runs.lifecycle import running
+from castore.runs.lifecycle.staging import Request
+from castore.runs.options import Target, options
 from castore.storage.root import is_store
 from castore.store import Store
 from castore.values import encoding, inert
@@ -20,6 +23,8 @@ from castore.views.questions import open_questions
 CALL_SETTINGS = {"ignore_unknown_options": True}  # so that an argument may be a negative number
 target_argument = click.argument("target", metavar="MOD:FUNC")
 args_argument = click.argument("args", metavar="[ARG]...", nargs=-1, type=click.UNPROCESSED)
+priority_option = click.option("--priority", type=int, help="Higher starts first. Default: 0.")
+timeout_option = click.option("--timeout", callback=common.duration, help="For each attempt.")
 _thread_option = click.option("--thread", "-t", required=True, help="The thread's name.")
 
 
@@ -69,6 +74,23 @@ def load_call(
     return handler, args, kwargs
 
 
+def load_work(target: str, words: tuple[str, ...]) -> tuple[Target, list[Any], dict[str, Any]]:
+    """As `load_call`. A target with no colon is a handler's path, and needs no code here."""
+    if ":" in target:
+        return load_call(target, words)
+    args: list[Any] = []
+    kwargs: dict[str, Any] = {}
+    for word in words:
+        if word.startswith("--"):
+            raise click.NoSuchOption(word)
+        name, equals, text = word.partition("=")
+        if equals and name.isidentifier():
+            kwargs[name] = common.json_or_text(text)
+        else:
+            args.append(common.json_or_text(word))
+    return target, args, kwargs
+
+
 def _typed(text: str, parameter: inspect.Parameter | None) -> Any:
     """An annotation settles whether `007` is a number or a name."""
     annotation = parameter.annotation if parameter else None
@@ -102,7 +124,7 @@ def run(target: str, args: tuple[str, ...], thread: str, as_json: bool) -> None:
         signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
         with common.users_code():
-            result = store._run(handler, tuple(values), named, thread)
+            result = running.run_now(Request.of(store._root, handler, tuple(values), named, thread))
     except Waiting:
         if as_json:
             root = store._root
@@ -135,9 +157,12 @@ def _view(store: Store, thread: str, result: Any) -> Any:
 
 
 @click.command(context_settings=CALL_SETTINGS)
-@target_argument
+@click.argument("target", metavar="MOD:FUNC|PATH")
 @args_argument
 @_thread_option
+@priority_option
+@click.option("--delay", callback=common.duration, help="Start no sooner than after this.")
+@timeout_option
 @click.option("--lane", help="Run strictly after earlier entries of this lane.")
 @click.option("--after", metavar="THREAD", multiple=True, help="Wait until that is done.")
 @click.option("--hold", is_flag=True, help="Wait for an operator's `castore retry`.")
@@ -146,14 +171,20 @@ def stage(
     target: str,
     args: tuple[str, ...],
     thread: str,
+    priority: int | None,
+    delay: float | None,
+    timeout: float | None,
     lane: str | None,
     after: tuple[str, ...],
     hold: bool,
     as_json: bool,
 ) -> None:
     """Leave work for the heartbeat. Arguments are as for `run`."""
-    handler, values, named = load_call(target, args)
+    handler, values, named = load_work(target, args)
+    handler = options(handler, priority=priority, delay=delay, timeout=timeout)
     store = common.open_store(create=True)
-    store._request(handler, tuple(values), named, thread, lane=lane, after=after, hold=hold).stage()
+    Request.of(
+        store._root, handler, tuple(values), named, thread, lane=lane, after=after, hold=hold
+    ).stage()
     now = store.thread(thread).status
     output.result(as_json, {"thread": thread, "status": now}, f"thread {thread!r} is {now}")

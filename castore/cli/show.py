@@ -21,7 +21,7 @@ from castore.threads import checkpoints, claims
 from castore.threads.files import FILE_TYPES
 from castore.threads.kind import select
 from castore.values import inert
-from castore.views import diagnosis, rendering
+from castore.views import diagnosis, lineage, rendering
 from castore.views.diffing import Change
 from castore.views.questions import open_questions
 
@@ -55,6 +55,7 @@ def show(thread: str, at: str | None, everything: bool, as_json: bool) -> None:
         kept = [*keys[: _SHOWN_KEYS // 4], *keys[_SHOWN_KEYS // 4 + hidden :]] if hidden else None
         about = asdict(diagnosis.info(root, log)) | {
             "origin": log.header.origin,
+            "children": lineage.children(root, log),
             "questions": open_questions(root, log, as_json=True),
             "checkpoint": record and _about(reader, record),
             "state": checkpoints.view(reader, record, kept) if record else {},
@@ -81,6 +82,9 @@ def _lines(found: dict[str, Any], everything: bool) -> Iterator[str]:
         "handler": found["path"],
         "folder": found["folder"],
         "forked from": origin and f"{origin.thread!r} at {origin.op} {origin.label}".rstrip(),
+        "parent": found["parent"],
+        "priority": found["priority"],
+        "unread": ", ".join(f"{n} {name!r}" for name, n in found["unread"].items()),
         "attempts": found["attempts"],
         "next try": due and units.show_time(due.timestamp()),
         "lane": found["lane"],
@@ -96,6 +100,8 @@ def _lines(found: dict[str, Any], everything: bool) -> Iterator[str]:
     for question in found["questions"]:
         payload = rendering.compact(question.payload, 10 * chars)
         yield f"  {'question':<12}{paint(question.id)}: {paint(payload)}"
+    for index, line in enumerate(output.tree(found["children"], items)):
+        yield f"  {'' if index else 'children':<12}{line}"
     if not (checkpoint := found["checkpoint"]):
         return
     title = f"checkpoint {checkpoint['op']} {checkpoint.get('id', '')}".rstrip()

@@ -29,6 +29,12 @@ def _lines(health: Health) -> Iterator[str]:
     yield f"in flight  {', '.join(counts) or 'nothing'}"
     yield f"history    {health.archived:,}"
     yield f"last beat  {never if age_s is None else units.show_duration(age_s) + ' ago'}"
+    for label, oldest in (("pending", health.oldest_pending), ("running", health.oldest_running)):
+        if oldest:
+            where = f", in step {oldest.step!r}" * bool(oldest.step)
+            where += f", on {oldest.worker}" * bool(oldest.worker)
+            age = units.show_duration(oldest.age_s)
+            yield paint(f"{label:<11}longest {oldest.thread!r}, for {age}{where}")
     for each in health.stuck:
         yield ""
         cause, *more = (paint(shorten(line, 240)) for line in each.cause.split("\n")[:4])

@@ -10,6 +10,8 @@ from typing import Any, NamedTuple, NoReturn
 
 from castore.errors import Error, Held, UsageError, Waiting
 from castore.heartbeat.app import load_handler
+from castore.runs.lifecycle import running
+from castore.runs.lifecycle.staging import Request
 from castore.schema import records as r
 from castore.storage import access
 from castore.store import Store
@@ -63,7 +65,8 @@ class _Child:
             _skip_to(self._thread.info().updated.timestamp())
         while True:
             try:
-                self._store._run(handler, self._script.args, self._script.kwargs, THREAD)
+                script, root = self._script, self._store._root
+                running.run_now(Request.of(root, handler, script.args, script.kwargs, THREAD))
                 return
             except Waiting:
                 self._unpark()

@@ -11,7 +11,7 @@ from castore.heartbeat.agenda import Agenda
 from castore.storage.root import Root
 from castore.views.health import health
 
-_OUTCOMES = ("done", "failed", "stalled", "waiting", "held", "pending")
+_OUTCOMES = ("done", "failed", "stalled", "waiting", "held", "pending", "aborted", "cancelled")
 _TOTALS = {
     "beats": "Beats made.",
     "stalled": "Threads moved to stalled/.",

@@ -7,8 +7,11 @@ from collections.abc import Callable
 from types import MethodType
 from typing import Any, Generic, NamedTuple, ParamSpec, TypeVar, overload
 
+from castore import units
 from castore.errors import UsageError
 from castore.runs import policy
+from castore.runs.limits import Limit, quota_of
+from castore.runs.options import Options, read_timeout
 from castore.runs.policy import Retry
 from castore.runs.replay import steps
 from castore.runs.replay.arguments import without_defaults
@@ -59,11 +62,15 @@ class Handler(Generic[P, T]):
         function: Callable[P, T],
         retry: Retry | None = None,
         ready: Callable[..., object] | None = None,
+        timeout: units.Duration | None = None,
+        limit: Limit | None = None,
     ) -> None:
         check_path(path)
         policy.check_retry(retry)
         functools.update_wrapper(self, function, updated=())
         self.path, self.retry, self.ready = path, retry, ready
+        self.timeout, self.limit = read_timeout(timeout), limit
+        self._quota = quota_of(limit)
         self._function = function
         self._is_async = steps.is_async(function)
         self._signature = steps.signature_of(function)
@@ -81,7 +88,14 @@ class Handler(Generic[P, T]):
         ready = self.ready
         if inspect.isfunction(ready) and steps.receiver_of(ready):
             ready = MethodType(ready, instance)
-        return Handler(self.path, MethodType(self._function, instance), self.retry, ready)
+        return Handler(
+            self.path,
+            MethodType(self._function, instance),
+            self.retry,
+            ready,
+            self.timeout,
+            self.limit,
+        )
 
     def __repr__(self) -> str:
         return f"<handler {self.path!r}>"
@@ -91,7 +105,14 @@ class Handler(Generic[P, T]):
         name = getattr(self, "__qualname__", "")
         if getattr(sys.modules.get(self.__module__), name, None) is self:
             return name
-        return Handler, (self.path, self._function, self.retry, self.ready)
+        return Handler, (
+            self.path,
+            self._function,
+            self.retry,
+            self.ready,
+            self.timeout,
+            self.limit,
+        )
 
     # What follows is for the runs layer, and for the LangGraph face to override.
 
@@ -148,23 +169,42 @@ def handler(
     *,
     retry: Retry | None = None,
     ready: Callable[..., object] | None = None,
+    timeout: units.Duration | None = None,
+    limit: Limit | None = None,
 ) -> Callable[[Callable[P, T]], Handler[P, T]]: ...
 def handler(
-    path: Any = None, /, *, retry: Retry | None = None, ready: Callable[..., object] | None = None
+    path: Any = None,
+    /,
+    *,
+    retry: Retry | None = None,
+    ready: Callable[..., object] | None = None,
+    timeout: units.Duration | None = None,
+    limit: Limit | None = None,
 ) -> Any:
     """Make a function the handler for a path; by default `module:function`, and `*` for any.
 
     `ready` is called with the run's arguments before each attempt. While it returns false, the
-    entry stays in place and uses no attempt.
+    entry stays in place and uses no attempt. An attempt that takes longer than `timeout` fails,
+    and none starts outside its `limit`.
     """
     if callable(path):
-        return Handler(default_path(path), path, retry, ready)
-    return lambda fn: Handler(default_path(fn) if path is None else path, fn, retry, ready)
+        return Handler(default_path(path), path, retry, ready, timeout, limit)
+    return lambda fn: Handler(
+        default_path(fn) if path is None else path, fn, retry, ready, timeout, limit
+    )
 
 
 def as_handler(function: object) -> Handler[..., Any]:
     if isinstance(function, Handler):
         return function
+    if isinstance(function, Options):
+        inner = as_handler(function.target)
+        if function.timeout_s or function.quota:  # all that a beat can use of them
+            inner, shared = object.__new__(type(inner)), vars(inner)
+            vars(inner).update(shared)
+            inner.timeout = function.timeout_s or inner.timeout
+            inner._quota = function.quota or inner._quota
+        return inner
     if isinstance(function, MethodType) and isinstance(function.__func__, Handler):
         return function.__func__._bound_to(function.__self__)  # a class method
     if not callable(function):

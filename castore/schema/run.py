@@ -14,6 +14,15 @@ class Policy(Struct, omit_defaults=True, frozen=True):
     on: tuple[str, ...] = ()
 
 
+class Quota(Struct, omit_defaults=True, frozen=True):
+    """A limit as it is stored: so many at once, and so many starts in `period` seconds."""
+
+    name: str
+    concurrency: Count = 0
+    starts: Count = 0
+    period: float = 0.0
+
+
 class Failure(Struct, omit_defaults=True):
     type: str
     message: str
@@ -26,6 +35,14 @@ class Stage(Record, tag="stage"):
     params: list[str] = []
     lane: str | None = None
     after: list[str] = []
+    priority: int = 0
+    timeout: float | None = None
+    limit: Quota | None = None
+    parent: str | None = None
+    parent_id: str = ""
+    detached: bool = False
+    restart: Count = 0
+    labels: dict[str, str] = {}
 
 
 class Attempt(Record, tag="attempt"):
@@ -61,6 +78,8 @@ class Step(Call, tag="step"):
     dropped: bool = False
     cancelled: bool = False
     unrepeatable: str = ""
+    child: str | None = None
+    cached: bool = False
 
 
 class Patch(Call, tag="patch"):
@@ -70,12 +89,31 @@ class Patch(Call, tag="patch"):
 class Ask(Call, tag="ask"):
     deadline: Time | None = None
     sleep: bool = False
+    children: list[str] = []
+    messages: list[str] = []
+    every: bool = False
 
 
 class Answer(Call, tag="answer"):
     by: str = ""
     timed_out: bool = False
     cancelled: bool = False
+    ends: dict[Count, str] = {}
+    message: str | None = None
+
+
+class Message(Record, tag="message"):
+    name: str
+    id: str | None = None
+    by: str = ""
+
+
+class Chunks(Record, tag="chunks"):
+    """What a run has emitted. Its values are keyed by their offsets in the stream."""
+
+    attempt: Count
+    step: str | None = None
+    after: str = ""
 
 
 class Fail(Record, tag="fail"):
@@ -88,7 +126,7 @@ class Fail(Record, tag="fail"):
 
 
 class Park(Record, tag="park"):
-    pass
+    limit: Quota | None = None
 
 
 class Done(Record, tag="done"):
@@ -127,6 +165,10 @@ class Unwind(Note, tag="unwind"):
     pass
 
 
+class Woken(Note, tag="wake"):
+    pass
+
+
 class Aborted(Note, tag="abort"):
     pass
 
@@ -142,6 +184,12 @@ class RunState(ThreadState):
     outcome: Count = 0
     notified: bool = False
     unwind: Count = 0
+    since: Time = 0.0
+    worker: str = ""
+    limit: Quota | None = None
+    first_job: Count = 0
+    chunks: Count = 0
+    unread: dict[str, Count] = {}
     asked: dict[str, Count] = {}
     unsettled: dict[str, Count] = {}
 
@@ -149,7 +197,8 @@ class RunState(ThreadState):
 def fold_status(state: RunState, record: Record, status: Status) -> None:
     if status != state.status:
         state.notified = False
-    state.status, state.due = status, record.due
+    state.status, state.due, state.since = status, record.due, record.time
+    state.limit = record.limit if isinstance(record, Park) else None
     if status in ("failed", "stalled"):
         if state.failing_since is None:
             state.failing_since = record.time
@@ -177,12 +226,22 @@ def fold(state: RunState, record: Record, before: RunState) -> None:
             own(state, before, "asked")[record.slot] = record.at
         case Answer():
             own(state, before, "asked").pop(record.slot, None)
+            if record.message is not None:
+                state.failures, state.failing_since = 0, None
+                unread = own(state, before, "unread")
+                if left := max(0, unread.pop(record.message, 0) - 1):
+                    unread[record.message] = left
+        case Message():
+            own(state, before, "unread")[record.name] = state.unread.get(record.name, 0) + 1
+        case Chunks():
+            state.chunks += len(record.values)
         case Stage():
-            state.asked = {} if state.shape == "graph" else state.asked
+            state.asked = {} if state.shape == "graph" or record.restart else state.asked
+            state.first_job = (state.first_job or state.job) if record.restart else 0
             state.shape = state.shape or "run"
             state.path, state.job, state.failures, state.outcome = record.path, record.at, 0, 0
         case Attempt():
-            state.attempt = record.number
+            state.attempt, state.worker = record.number, record.worker
         case Fail():
             state.failures += 1
         case Retried():
@@ -197,6 +256,6 @@ def fold(state: RunState, record: Record, before: RunState) -> None:
 
 
 RECORDS = (
-    *(Stage, Attempt, Intent, Step, Patch, Ask, Answer, Fail, Park, Done),
-    *(Stall, Notified, Hold, Unresolved, Retried, Resolve, Cancel, Unwind, Aborted),
+    *(Stage, Attempt, Intent, Step, Patch, Ask, Answer, Message, Chunks, Fail, Park, Done),
+    *(Stall, Notified, Hold, Unresolved, Retried, Resolve, Cancel, Unwind, Woken, Aborted),
 )

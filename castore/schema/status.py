@@ -11,7 +11,7 @@ R = TypeVar("R", bound=Record)
 Event = Literal[
     "save", "stage", "stage on hold", "start", "finish", "wait", "pause", "fail", "give up",
     "fail too long", "lack a handler", "hold", "answer", "retry", "resolve", "cancel",
-    "abort", "unwind",
+    "abort", "unwind", "restart",
     "graph goes on", "graph fails", "graph asks",
 ]  # fmt: skip
 
@@ -30,12 +30,13 @@ CHANGES: dict[Event, tuple[Container[Status], Status]] = {
     "pause": (_RUNNING, "pending"),
     "fail": (_RUNNING, "failed"),
     "give up": (_RUNNING, "stalled"),
+    "restart": (_RUNNING, "pending"),
     "abort": (_RUNNING, "aborted"),
     "hold": (UNFINISHED, "held"),
     # A beat.
     "fail too long": (("failed",), "stalled"),
     "lack a handler": (("pending", "failed", "waiting"), "unresolved"),
-    # A person.
+    # A person; or for "answer", a message or a child's end.
     "answer": (("waiting",), "pending"),
     "retry": (UNFINISHED, "pending"),
     "resolve": (UNFINISHED, "resolved"),

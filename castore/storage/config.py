@@ -51,6 +51,8 @@ shared = {shared}
 # expire_after = "90 days"
 # Delete finished runs after this long, for example:
 # history_age = "30 days"
+# Forget the results of cached steps after this long, for example:
+# cache_age = "7 days"
 
 [fork]
 # The keys that a fork may edit, as shell patterns.
@@ -72,6 +74,7 @@ class Config(Struct, frozen=True):
     keep_last: int | None = None
     expire_after: float | None = None
     history_age: float | None = None
+    cache_age: float | None = None
     editable: tuple[str, ...] = ("*",)
     require_label: bool = False
     format: int = FORMAT
@@ -148,6 +151,7 @@ _READERS: dict[str, Reader] = {
     "retention.keep_last": _or_never(positive),
     "retention.expire_after": _or_never(age),
     "retention.history_age": _or_never(age),
+    "retention.cache_age": _or_never(age),
     "fork.editable": _patterns,
     "fork.require_label": _flag,
 }

@@ -12,6 +12,7 @@ from castore.system import host
 FORMAT = 2
 FEATURES: frozenset[str] = frozenset()  # that a header may ask its readers to know
 NAME_MAX_CHARS = 65_536
+OWN = "\0castore/"  # starts the names of the threads that castore keeps for itself
 
 BONDS = "bonds"
 CONFIG = "config.toml"
@@ -31,6 +32,8 @@ WRITING = "writing"
 SIGNALS = "signals"
 BELL = "signals/bell"
 QUARANTINE = "quarantine"
+LIMITS = "limits"
+DAEMONS = "daemons"
 FOLDERS = (AGENDA, STALLED, HISTORY, POOL, NAMES, LOCKS, TEMP, WRITING, SIGNALS)
 NAME_LOCKS = tuple(f"{LOCKS}/{number:02x}" for number in range(32))
 
@@ -63,6 +66,15 @@ def _escaped(name: str) -> str:
         return name
     readable = re.sub(r"[^A-Za-z0-9_-]+", "_", name[:60]).lstrip("-") or "_"
     return f"{readable}+{blake3(name.encode(errors='surrogatepass')).hexdigest(12)}"
+
+
+def is_own(name: str) -> bool:
+    return name.startswith(OWN)
+
+
+def seems_own(impulse: str) -> bool:
+    """As far as a folder's name can tell."""
+    return impulse.startswith("_castore_") and "+" in impulse
 
 
 def is_impulse(entry: str) -> bool:
@@ -121,6 +133,14 @@ def agenda_target(impulse: str) -> str:
 
 def name_lock(impulse: str) -> str:
     return NAME_LOCKS[blake3(impulse.encode()).digest(1)[0] % len(NAME_LOCKS)]
+
+
+def lane_lock(lane: str) -> str:
+    return f"{name_lock(impulse_of(lane))}.lane"
+
+
+def limit(name: str) -> str:
+    return f"{LIMITS}/{impulse_of(name)}"
 
 
 def temp(impulse: str, purpose: str) -> str:

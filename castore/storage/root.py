@@ -120,7 +120,7 @@ class Root:
     def _remake(self, folder: str) -> bool:
         return not self.dir.is_dir(folder) and self.dir.mkdir(folder)
 
-    def _open_lock(self, path: str, shared: bool) -> fs.File:
+    def open_lock(self, path: str, shared: bool = False) -> fs.File:
         try:
             return self.dir.open(path, fs.READ if shared else fs.UPDATE)
         except FileNotFoundError:
@@ -134,7 +134,7 @@ class Root:
         if locks.holds(rank, self.bonds, path):
             yield True
             return
-        with locks.Holding(rank, self.bonds, path), self._open_lock(path, shared) as file:
+        with locks.Holding(rank, self.bonds, path), self.open_lock(path, shared) as file:
             try:
                 held = file.lock(shared=shared, wait=wait)
                 shelter.check_wanted()
@@ -173,11 +173,6 @@ class Root:
         (within or self.dir).rename(path, self.dir, kept)
         self.dir.sync(layout.QUARANTINE)
         return f"{layout.BONDS}/{kept}"
-
-    def ring(self) -> None:
-        """Wake the daemons. Their timer covers for a ring that fails."""
-        with suppress(OSError), self.dir.open(layout.BELL, fs.UPDATE | fs.CREATE) as bell:
-            bell.write(0, host.token().encode())
 
     def explain(self, error: OSError, name: str | None = None) -> Error:
         where = f"the store at {self.path}" if name is None else f"thread {name!r} in {self.path}"

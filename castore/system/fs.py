@@ -82,6 +82,10 @@ class File:
         while done < len(data):
             done += os.pwrite(self.fd, memoryview(data)[done:], at + done)
 
+    def append(self, data: bytes) -> None:
+        """To a file that was opened for that."""
+        os.write(self.fd, data)
+
     def commit(self, at: int, data: bytes) -> None:
         """Write durably to a file that was opened as SYNCED."""
         self.write(at, data)

@@ -71,6 +71,13 @@ class Lease:
                 hint=f"`{command('log', log.name)}` shows who changed it",
             )
 
+    def announce(self, slot: str) -> None:
+        """Say which step is under way, for `step_under_way`. This is a hint, and is not synced."""
+        try:  # noqa: SIM105 - it is on the path of every step
+            self._files.get("lock", fs.CLOSED).write(0, f"{self.attempt} {slot}\n".encode())
+        except OSError:
+            pass
+
     def pass_to(self, other: "Lease") -> None:
         other._identity = self._identity
         other._files["lock"] = self._files.pop("lock")
@@ -102,6 +109,16 @@ def is_claimed(log: Log) -> bool:
                 return not free
         except FileNotFoundError:
             return False
+
+
+def step_under_way(log: Log) -> str:
+    """The step that a running attempt began last, if its host has written that out yet."""
+    try:
+        text = log.folder.read(layout.claim(log.state.epoch), 4096).decode(errors="replace")
+    except OSError:
+        return ""
+    attempt, _, slot = text.partition("\n")[0].partition(" ")
+    return slot if attempt == str(log.state.attempt) else ""
 
 
 def status_of(log: Log) -> Status:

@@ -6,7 +6,7 @@ from typing import TypeVar
 
 from castore.errors import Damaged, Error, UsageError
 from castore.schema import records as r
-from castore.storage import access
+from castore.storage import access, layout
 from castore.storage.log.manifest import Log
 from castore.storage.root import Root
 from castore.storage.tree import survey
@@ -38,7 +38,7 @@ def select(
     wanted = statuses(given)
 
     def look(log: Log) -> list[T]:
-        fits = match is None or fnmatchcase(log.name, match)
+        fits = not layout.is_own(log.name) and (match is None or fnmatchcase(log.name, match))
         return [describe(log)] if fits and claims.status_of(log) in wanted else []
 
     with root.explained():

@@ -3,6 +3,8 @@
 from bisect import bisect_right
 from collections.abc import Iterator, Mapping
 
+from msgspec.structs import replace
+
 from castore.schema import records as r
 from castore.schema.records import Record
 from castore.storage.content.packing import Encoded
@@ -15,7 +17,11 @@ def keys_of(record: Record) -> dict[str, str]:
     """The keys that one record adds to the state, and what it has each under."""
     if isinstance(record, r.Step | r.Answer):
         return {record.slot: "result"} if "result" in record.values else {}
-    return {} if isinstance(record, r.Ask) else {key: key for key in record.values}
+    return (
+        {}
+        if isinstance(record, r.Ask | r.Message | r.Chunks | r.Aborted)
+        else {key: key for key in record.values}
+    )
 
 
 class _Index(indexes.Index):
@@ -23,10 +29,14 @@ class _Index(indexes.Index):
 
     def __init__(self) -> None:
         super().__init__()
+        self._round: set[str] = set()  # the keys since the last restart
         self.changes: dict[str, list[tuple[int, str | None]]] = {}
 
     def add(self, record: Record) -> None:
         discarded = dict.fromkeys(record.forget if isinstance(record, r.Retried) else ())
+        if isinstance(record, r.Stage) and record.restart:
+            discarded, self._round = dict.fromkeys(self._round), set()
+        self._round.update(keys_of(record))
         for key, inner in {**discarded, **keys_of(record)}.items():
             self.changes.setdefault(key, []).append((record.at, inner))
 
@@ -68,9 +78,17 @@ class Run(Kind):
         changed: dict[int, dict[str, Encoded]] = {}
         for key, (record, inner) in select(log, editable, edits).items():
             changed.setdefault(record.at, {})[inner] = edits[key]
-        for record in log.records():
-            if record.at <= start.at and isinstance(record, r.Stage | r.Call | r.Retried):
-                yield record, changed.get(record.at, {})
+        kept = [
+            each
+            for each in log.records()
+            if each.at <= start.at and isinstance(each, r.Stage | r.Call | r.Retried)
+        ]
+        first = max(number for number, each in enumerate(kept) if isinstance(each, r.Stage))
+        job = kept[first]
+        assert isinstance(job, r.Stage)
+        kept[first] = replace(job, parent=None, parent_id="", restart=0)
+        for record in kept[first:]:
+            yield record, changed.get(record.at, {})
 
     def keep_last(self, log: Log, count: int) -> Plan:
         return Plan((), 0)  # a replay needs every step

@@ -4,6 +4,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from castore.errors import Error
+from castore.runs.replay import caching
 from castore.schema import records as r
 from castore.storage import access, layout
 from castore.storage.config import Config
@@ -13,7 +14,7 @@ from castore.storage.root import Root
 from castore.storage.tree import removal, survey, sweeping
 from castore.system import clock, shelter
 from castore.text import count
-from castore.threads import claims, retention
+from castore.threads import claims, family, retention
 from castore.units import show_duration
 
 
@@ -31,18 +32,23 @@ class Rules:
     keep_last: int | None = None
     expire_after: float | None = None
     history_age: float | None = None
+    cache_age: float | None = None
 
     @classmethod
     def of(cls, config: Config) -> "Rules":
-        return cls(config.keep_last, config.expire_after, config.history_age)
+        return cls(config.keep_last, config.expire_after, config.history_age, config.cache_age)
 
     def __bool__(self) -> bool:
         return self != Rules()
 
-    def limit_s(self, state: r.State) -> float | None:
+    def limit_s(self, name: str, state: r.State) -> float | None:
         """How long a thread may go unwritten. Pinned and unfinished threads have no limit."""
+        if layout.is_own(name):
+            return self.cache_age if name.startswith(caching.PREFIX) else None
         limits = [self.expire_after] if state.status in ("open", *r.FINISHED) else []
-        limits += [self.history_age] if state.status in r.FINISHED else []
+        limits += (
+            [self.history_age] if state.status in r.FINISHED and state.shape != "graph" else []
+        )
         return None if state.pins else min((s for s in limits if s is not None), default=None)
 
 
@@ -68,11 +74,14 @@ def prune(
 
 @shelter.sheltered
 def _awaited(root: Root) -> set[str]:
-    """The threads that unfinished work is staged `after`."""
+    """The threads that unfinished work is staged `after`, or has spawned."""
 
     def after(log: Log) -> list[str]:
         waits = log.state.job and log.state.status not in r.FINISHED
-        return log.get(log.state.job, r.Stage).after if waits else []
+        if not waits:
+            return []
+        spawned = family.children_of(log, this_round=True) if log.state.shape == "run" else []
+        return [*log.get(log.state.job, r.Stage).after, *spawned]
 
     awaited: set[str] = set()
     for place in survey.places(root):
@@ -88,7 +97,7 @@ def _prune_one(
     root: Root, rules: Rules, impulse: str, awaited: set[str], dry_run: bool
 ) -> Action | None:
     def expired(log: Log) -> bool:
-        limit_s = rules.limit_s(log.state)
+        limit_s = rules.limit_s(log.name, log.state)
         old = limit_s is not None and clock.now() - log.state.time > limit_s
         return old and log.name not in awaited and not claims.is_claimed(log)
 
@@ -101,9 +110,10 @@ def _prune_one(
             root, name, lambda: removal.delete(root, impulse, expired)
         )
         age = show_duration(clock.now() - state.time)
+        name = name.removeprefix(layout.OWN)
         return Action(name, "delete", f"{state.status}, last written {age} ago") if gone else None
     keep = rules.keep_last
-    if not keep:
+    if not keep or layout.is_own(name):
         return None
     dropped = access.visit(root, impulse, lambda log: retention.keep_last(log, keep).dropped)
     if dropped and not dry_run:

@@ -2,18 +2,22 @@
 
 from dataclasses import dataclass, field
 from datetime import datetime
+from functools import partial
 from typing import Any
 
 from castore import units
 from castore.schema import records as r
 from castore.schema.records import Status
-from castore.storage import layout
+from castore.storage import access, layout
 from castore.storage.log.manifest import Log
 from castore.storage.root import Root
+from castore.system import clock
 from castore.text import command, quoted, shorten
-from castore.threads import claims
+from castore.threads import claims, family
 
 _PAYLOAD_MAX_BYTES = 64 * 1024
+_DEPTH_MAX = 20
+_NEEDS_A_PERSON = ("stalled", "held", "unresolved")
 
 
 @dataclass(frozen=True)
@@ -39,9 +43,13 @@ class ThreadInfo:
     worker: str = ""
     traceback: str = ""
     fix: str = ""
+    parent: str | None = None
+    priority: int = 0
+    unread: dict[str, int] = field(default_factory=dict)
 
 
-def info(root: Root, log: Log) -> ThreadInfo:
+def info(root: Root, log: Log, depth: int = 0) -> ThreadInfo:
+    """`depth` counts the parents whose cause is being looked for."""
     status = claims.status_of(log)
     state = log.state
     job = log.get(state.job, r.Stage) if state.job else None
@@ -61,11 +69,14 @@ def info(root: Root, log: Log) -> ThreadInfo:
         lane=job.lane if job else None,
         after=list(job.after) if job else [],
         pins=dict(state.pins),
-        **_diagnose(root, log, status),
+        parent=job.parent if job else None,
+        priority=job.priority if job else 0,
+        unread=dict(state.unread),
+        **_diagnose(root, log, status, depth),
     )
 
 
-def _diagnose(root: Root, log: Log, status: Status) -> dict[str, Any]:
+def _diagnose(root: Root, log: Log, status: Status, depth: int) -> dict[str, Any]:
     state, name = log.state, log.name
     retry = command("retry", name) if state.job else command("resolve", name, "--why '<reason>'")
     if status == "failed" and state.status == "running":
@@ -74,7 +85,11 @@ def _diagnose(root: Root, log: Log, status: Status) -> dict[str, Any]:
         cause = f"no handler is registered for {state.path!r}"
         return {"cause": cause, "fix": "castore beat --app '<module>'"}
     if status == "waiting":
-        return _diagnose_wait(root, log)
+        return _diagnose_wait(root, log, depth)
+    if status == "pending":
+        return _diagnose_pending(root, log)
+    if status == "running":
+        return {"step": claims.step_under_way(log), "worker": state.worker}
     if status == "aborted":
         return {"cause": log.get(state.outcome, r.Aborted).why}
     if status not in ("failed", "stalled", "held"):
@@ -127,7 +142,7 @@ def _graph_error(root: Root, log: Log) -> str:
     return shorten(cause, 4000)
 
 
-def _diagnose_wait(root: Root, log: Log) -> dict[str, Any]:
+def _diagnose_wait(root: Root, log: Log, depth: int) -> dict[str, Any]:
     state = log.state
     asked = [ask for ask in open_asks(log) if not ask.sleep]
     if asked:
@@ -135,9 +150,45 @@ def _diagnose_wait(root: Root, log: Log) -> dict[str, Any]:
         fix = f"{command('answer', log.name, '--yes')} {gate}  # or --no, or --value"
         more = f" (and {len(asked) - 1} more)" if len(asked) > 1 else ""
         return {"cause": f"asks {asked[0].name!r}{more}{_payload(log, asked[0])}", "fix": fix}
+    if waits := list(family.open_waits(log)):
+        return _diagnose_family(root, log, waits, depth)
     if state.due is not None:
         return {"cause": f"sleeps until {units.show_time(state.due)}"}
     return {"cause": "interrupted: resume it through the graph"}
+
+
+def _diagnose_family(root: Root, log: Log, waits: list[r.Ask], depth: int) -> dict[str, Any]:
+    """A child that needs a person is its parent's cause, however far down it is."""
+    children = {name: family.status_of(root, name) for ask in waits for name in ask.children}
+    left = {name: status for name, status in children.items() if status not in family.ENDS}
+    for name in sorted(left, key=lambda name: left[name] not in _NEEDS_A_PERSON):
+        if left[name] in (*_NEEDS_A_PERSON, "waiting") and depth < _DEPTH_MAX:
+            child = access.visit(
+                root, layout.impulse_of(name), partial(info, root, depth=depth + 1)
+            )
+            if child and child.fix:
+                cause = f"waits for the child {name!r}, which is {child.status}: {child.cause}"
+                return {"cause": shorten(cause, 4000), "fix": child.fix}
+    names = [name for ask in waits for name in ask.messages]
+    wanted = [f"the message {name!r}" for name in names]
+    if children:
+        one = f"the child {next(iter(children))!r}"
+        wanted.insert(0, one if len(children) == 1 else f"{len(left)} of {len(children)} children")
+    until = "" if log.state.due is None else f", until {units.show_time(log.state.due)}"
+    fix = command("send", log.name, quoted(names[0]), "--value '<JSON>'") if names else ""
+    return {"cause": f"waits for {' or '.join(wanted)}{until}", "fix": fix}
+
+
+def _diagnose_pending(root: Root, log: Log) -> dict[str, Any]:
+    state, job = log.state, family.job_of(log)
+    if unmet := family.unmet(root, job.after if job else []):
+        name, status = unmet
+        fix = command("show", name) if status in (*_NEEDS_A_PERSON, "open") else ""
+        fix = command("cancel", log.name) if status in family.ENDS else fix
+        return {"cause": f"waits for {name!r}, which is {status}", "fix": fix}
+    if state.due is not None and state.due > clock.now():
+        return {"cause": f"starts at {units.show_time(state.due)}"}
+    return {"cause": f"waits for the limit {state.limit.name!r}"} if state.limit else {}
 
 
 def _payload(log: Log, ask: r.Ask) -> str:

@@ -1,5 +1,6 @@
 """A thread's records as the events that people read in a log."""
 
+from collections import Counter
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from datetime import datetime
@@ -35,6 +36,7 @@ class Event:
     origin: r.Origin | None = None
     metrics: dict[str, Metric] = field(default_factory=dict)
     rank: int | None = None  # among the best checkpoints, from 1
+    child: str | None = None  # that it spawned
 
 
 def events(log: Log, records: Iterable[Record]) -> Iterator[tuple[Record, Event]]:
@@ -60,6 +62,7 @@ def events(log: Log, records: Iterable[Record]) -> Iterator[tuple[Record, Event]
                 traceback=error.traceback if error else "",
                 origin=origin,
                 metrics=record.metrics if isinstance(record, r.Save) else {},
+                child=record.child if isinstance(record, r.Step) else None,
                 rank=ranks.get(record.op) if own else None,
             )
             yield record, event
@@ -80,9 +83,19 @@ def _describe(record: Record) -> tuple[str, str] | None:
             return "", _keys(list(record.values))
         case r.Pin():
             return record.name, "removed" if record.target is None else f"at {record.target}"
+        case r.Stage(restart=int(count_so_far)) if count_so_far:
+            return record.path, f"restarted, as round {count_so_far + 1}"
+        case r.Message():
+            return record.name, "" if record.id is None else f"id {record.id!r}"
+        case r.Chunks():
+            return record.step or "", f"emitted {count(len(record.values), 'chunk')}"
+        case r.Park(limit=r.Quota(name=name)):
+            return "", f"waiting for the limit {name!r}"
         case r.Stage():
             lane = f" in lane {record.lane!r}" if record.lane is not None else ""
             after = f" after {', '.join(map(repr, record.after))}" if record.after else ""
+            after += "" if record.parent is None else f" by {record.parent!r}"
+            after += "" if record.due is None else f" for {units.show_time(record.due)}"
             return record.path, f"{'held' if record.status == 'held' else 'staged'}{lane}{after}"
         case r.Attempt():
             return str(record.number), f"on {record.worker}"
@@ -117,6 +130,13 @@ def _describe_call(record: r.Call) -> tuple[str, str] | None:
     match record:
         case r.Step(error=r.Failure() as error):
             return record.slot, f"failed with {error.type}: {error.message}"
+        case r.Step(child=str(child)):
+            return record.slot, f"spawned {child!r}"
+        case r.Step(cached=True):
+            return record.slot, "from the cache"
+        case r.Answer() if record.ends:
+            ends = Counter(record.ends.values())
+            return record.slot, ", ".join(f"{number} {end}" for end, number in ends.items())
         case r.Step():
             tries = f" after {record.tries} tries" if record.tries > 1 else ""
             took = f"took {units.show_duration(record.work_s)}{tries}"

@@ -4,11 +4,12 @@ from collections import Counter
 from contextlib import suppress
 from dataclasses import dataclass
 from datetime import datetime
+from functools import partial
 
 from castore import units
 from castore.errors import Damaged, Error
 from castore.heartbeat import ledger
-from castore.heartbeat.agenda import Agenda, Entry, unmet
+from castore.heartbeat.agenda import Agenda, Entry
 from castore.runs.lifecycle import resolutions
 from castore.schema import records as r
 from castore.storage import access, layout
@@ -32,6 +33,16 @@ class Stuck:
 
 
 @dataclass(frozen=True)
+class Oldest:
+    """The work that has been due to start, or has been running, for longest."""
+
+    thread: str
+    age_s: float
+    step: str
+    worker: str
+
+
+@dataclass(frozen=True)
 class Health:
     """`counts` has the threads in flight by status; `archived` counts those in `history/`."""
 
@@ -44,27 +55,46 @@ class Health:
     totals: dict[str, int]
     stuck: list[Stuck]
     warnings: list[str]
+    oldest_pending: Oldest | None = None
+    oldest_running: Oldest | None = None
 
 
 def health(root: Root, agenda: Agenda | None = None, *, causes: bool = True) -> Health:
     with root.explained():
         agenda = agenda or Agenda(root)
         entries = [entry for entry in agenda.scan() if entry.state.shelf != "history"]
+        entries = [entry for entry in entries if not layout.is_own(entry.name)]
         statuses = {entry.impulse: _status(root, entry) for entry in entries}
         stuck = [Stuck(i, "damaged", e.message, e.hint) for i, e in agenda.problems.items()]
         stuck += _stuck(root, entries, statuses) if causes else []
         last, counts = ledger.last_beat(root), Counter(statuses.values())
+        users = {each for each in survey.impulses(root) if not layout.seems_own(each)}
         return Health(
             root=root.path,
             counts={name: counts[name] for name in r.STATUSES},
-            archived=len(set(survey.impulses(root)) - statuses.keys() - agenda.problems.keys()),
+            archived=len(users - statuses.keys() - agenda.problems.keys()),
             damaged=len(agenda.problems),
             last_beat=units.moment(last.time) if last else None,
             last_beat_age_s=round(max(0, clock.now() - last.time), 3) if last else None,
             totals=last.totals if last else {},
             stuck=stuck,
             warnings=root.mount.risks,
+            oldest_pending=_oldest(root, [e for e in entries if statuses[e.impulse] == "pending"]),
+            oldest_running=_oldest(root, [e for e in entries if statuses[e.impulse] == "running"]),
         )
+
+
+def _oldest(root: Root, entries: list[Entry]) -> Oldest | None:
+    def since(entry: Entry) -> float:
+        return max(entry.state.since or entry.state.time, entry.state.due or 0)
+
+    entry = min(entries, key=since, default=None)
+    if entry is None or (age_s := round(clock.now() - since(entry), 3)) < 0:
+        return None
+    if entry.state.status != "running":
+        return Oldest(entry.name, age_s, "", "")
+    step = access.visit(root, entry.impulse, claims.step_under_way)
+    return Oldest(entry.name, age_s, step or "", entry.state.worker)
 
 
 def _status(root: Root, entry: Entry) -> r.Status:
@@ -109,9 +139,7 @@ def _blocker(
     if head is not entry and statuses[head.impulse] in ("stalled", "held", "unresolved"):
         cause = f"behind {head.name!r} in lane {entry.lane!r}, which is {statuses[head.impulse]}"
         return cause, command("show", head.name)
-    name, state = unmet(root, entry) or ("", "")
-    if state in ("missing", "cancelled", "aborted", "open", "stalled", "held"):
-        gone = state in ("missing", "cancelled", "aborted")
-        fix = command("cancel", entry.name) if gone else command("show", name)
-        return f"waits for {name!r}, which is {state}", fix
-    return None
+    about = (
+        access.visit(root, entry.impulse, partial(diagnosis.info, root)) if entry.after else None
+    )
+    return (about.cause, about.fix) if about and about.fix else None

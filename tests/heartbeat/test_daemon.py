@@ -8,6 +8,7 @@ import urllib.request
 import pytest
 
 import castore
+from castore.storage import bell
 from tests.helpers import configure, flip, folder, manifest, note, notes, records, wait_for
 
 APP = """
@@ -132,7 +133,7 @@ def test_on_a_network_mount_it_polls(store):
 
     store._root.dir.network, woken = True, threading.Event()
     with watching(store._root, woken.set):
-        assert wait_for(lambda: store._root.ring() or woken.is_set())
+        assert wait_for(lambda: bell.ring(store._root, "t") and woken.is_set())
 
 
 def test_a_dask_worker_killed_mid_step(store, daemon, spawn):

@@ -7,14 +7,12 @@ from typing import Any, TypeVar
 
 from castore.errors import Diverged, Error, UsageError
 from castore.runs.handlers import Arguments, Handler
-from castore.runs.lifecycle import outcomes, staging, starting
-from castore.runs.lifecycle.staging import Request
-from castore.runs.lifecycle.starting import Finished
+from castore.runs.lifecycle import outcomes, staging
 from castore.runs.replay import interruptions, position
-from castore.runs.replay.run import Parked, Run, digest_of
+from castore.runs.replay.run import Parked, Restarting, Run, digest_of
 from castore.runs.replay.scopes import Scope
 from castore.schema import records as r
-from castore.storage import access
+from castore.storage import access, bell
 from castore.storage.content.reading import Reader
 from castore.storage.log.manifest import Log
 from castore.storage.root import Root
@@ -31,6 +29,7 @@ class Attempt:
 
     def __init__(self, run: Run, handler: AnyHandler) -> None:
         self.run, self.handler = run, handler
+        run.handler, run.timeout_s = handler, run.job.timeout or handler.timeout
         self.scope, self.holder = Scope(run), resources.Holder()
         self.result: Any = None
         self.error: BaseException | None = None
@@ -76,6 +75,9 @@ class Attempt:
                 return outcomes.conclude(self.scope, self.result, error)
             return _rehearsed(self.run, error)
         finally:
+            if self.run.lease:  # whatever waits for it may be another daemon's
+                self.run.lease.release()
+                bell.ring(self.run.root, self.run.lease.thread[1])
             del error
 
 
@@ -109,18 +111,6 @@ def claimed(root: Root, name: str, work: Callable[[Lease], T]) -> T:
         lease.drop(None)
 
 
-def run_now(request: Request) -> Any:
-    """One attempt for `store.run`."""
-    root, name, handler = request.root, request.thread, request.handler
-
-    def attempt(lease: Lease) -> Any:
-        started = starting.start_now(request, lease)
-        return started.result if isinstance(started, Finished) else execute(started, handler)
-
-    require_no_loop(handler)
-    return handler._result(root, name, claimed(root, name, attempt))
-
-
 def require_no_loop(handler: AnyHandler) -> None:
     """Checked before an attempt begins, so that the mistake costs none."""
     if handler._is_async and position.running_loop():
@@ -140,7 +130,7 @@ def _rehearsed(run: Run, error: BaseException | None) -> Any:
     if run.is_interrupted(error) and run.interruption:
         raise run.interruption
     run.check_names()
-    if error and not isinstance(error, Parked) and not run.waiting and not run.paused:
+    if error and not isinstance(error, Parked | Restarting) and not run.waiting and not run.paused:
         if run.unused():
             raise Diverged(f"thread {run.name!r} now fails in its replay with {error!r}")
     elif not run.paused:

@@ -3,16 +3,21 @@
 import asyncio
 import inspect
 import threading
+import time
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
+from castore.errors import Waiting
 from castore.runs.handlers import Handler
-from castore.runs.lifecycle import outcomes, starting
+from castore.runs.lifecycle import outcomes, running, starting
 from castore.runs.lifecycle.attempts import Attempt, loop_is_running
 from castore.runs.lifecycle.staging import Request
 from castore.runs.lifecycle.starting import Finished
 from castore.runs.replay import interruptions, position
+from castore.runs.replay.run import Restarting, Run
 from castore.runs.replay.turnstile import Turnstile
+from castore.storage.root import Root
 from castore.system.admission import Admission
 from castore.system.offloading import offload, to_the_end
 from castore.system.shelter import Job
@@ -78,6 +83,8 @@ async def _drive(attempt: Attempt) -> None:
 
     task = loop.create_task(handle(), context=attempt.context)
     turnstile = run.turnstiles[loop] = Turnstile(run, run.script())
+    left_s = run.timeout_s and run.timeout_s - (time.monotonic() - run.began)
+    alarm = loop.call_later(left_s + 0.001, _time_out, run, task) if left_s is not None else None
     try:
         await _until_at_rest(attempt, task)
         await attempt.holder.aclose()
@@ -85,6 +92,19 @@ async def _drive(attempt: Attempt) -> None:
         attempt.error = error
     finally:
         turnstile.close()
+        if alarm:
+            alarm.cancel()
+
+
+def _time_out(run: Run, task: "asyncio.Task[None]") -> None:
+    run.time_out()
+    _cancel_all(run, task)
+
+
+def _cancel_all(run: Run, task: "asyncio.Task[None]") -> None:
+    for each in (task, *(call.task for call in list(run.in_flight.values()))):
+        if each and each.get_loop() is task.get_loop():
+            each.cancel()
 
 
 async def _until_at_rest(attempt: Attempt, task: "asyncio.Task[None]") -> None:
@@ -97,23 +117,84 @@ async def _until_at_rest(attempt: Attempt, task: "asyncio.Task[None]") -> None:
             await (asyncio.sleep(0.002) if task.done() else asyncio.wait([task]))
         except asyncio.CancelledError as error:
             run.interruption, is_told = run.interruption or error, True
-            for each in (task, *(call.task for call in list(run.in_flight.values()))):
-                if each and each.get_loop() is task.get_loop():
-                    each.cancel()
+            _cancel_all(run, task)
 
 
-async def arun(handler: Handler[..., Any], ask: Callable[[], Request]) -> Any:
+async def arun(ask: Callable[[], Request]) -> Any:
+    request = await offload(ask)
+    result = await _arun(request, {})
+    return await offload(request.handler._result, request.root, request.thread, result)
+
+
+async def _arun(request: Request, handlers: running.Handlers) -> Any:
+    """As `running.run_now`, with the children side by side."""
+
+    async def run_child(child: Request) -> None:
+        try:
+            await _arun(child, handlers)
+        except Exception as error:
+            children.note(child, error)
+
+    while True:
+        try:
+            return await _attempt(request, handlers)
+        except Restarting:
+            continue
+        except Waiting as error:
+            waiting = error
+        children = await offload(running.Children, request, handlers)
+        tasks: set[asyncio.Future[None]] = set()
+        try:
+            while (child := await offload(children.take)) is not False or tasks:
+                if child:
+                    tasks.add(asyncio.ensure_future(run_child(child)))
+                elif tasks:
+                    done, tasks = await asyncio.wait(tasks, return_when=children.when)
+                    await asyncio.gather(*done)
+                    if await offload(children.is_ready):
+                        break
+                else:
+                    await asyncio.sleep(running.CHILD_POLL_S)
+        finally:
+            for task in tasks:  # they pause
+                task.cancel()
+            await asyncio.gather(*tasks, return_exceptions=True)
+        await offload(children.require_ready, waiting)
+
+
+async def _attempt(request: Request, handlers: running.Handlers) -> Any:
+    place = await offload(running.place_for, request)
+    try:
+        while place and (wait_s := await offload(place.take)):
+            await asyncio.sleep(wait_s)
+        return await make_attempt(
+            request.root,
+            request.thread,
+            request.handler,
+            partial(starting.start_now, request),
+            handlers,
+        )
+    finally:
+        if place:
+            place.release()
+
+
+async def make_attempt(
+    root: Root,
+    name: str,
+    handler: Handler[..., Any],
+    start: Callable[[Lease], Run | Finished],
+    handlers: running.Handlers,
+) -> Any:
     async with Admission(exempt=position.current.get() is not None):  # its parent holds a place
-        request = await offload(ask)
-        root, name = request.root, request.thread
         lease: Lease | None = Lease(root, name)
         assert lease is not None
         try:
-            started = await offload(starting.start_now, request, lease)
+            started = await offload(start, lease)
             if isinstance(started, Finished):
                 result = started.result
             else:
-                attempt = Attempt(started, handler)
+                attempt, started.spawned = Attempt(started, handler), handlers
                 thread = None if handler._is_async else _InThread(attempt, lease)
                 if thread:
                     lease = None  # the thread has it, until it gives it back
@@ -128,7 +209,7 @@ async def arun(handler: Handler[..., Any], ask: Callable[[], Request]) -> Any:
         finally:
             if lease:
                 lease.release()
-        return await offload(handler._result, root, name, result)
+        return result
 
 
 class _InThread:

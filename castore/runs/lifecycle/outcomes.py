@@ -4,26 +4,26 @@ from contextlib import suppress
 from functools import partial
 from typing import Any
 
-from castore import units
-from castore.errors import Abort, Cancelled, Conflict, Error, Held, Waiting
+from msgspec.structs import replace
+
+from castore.errors import Abort, Cancelled, Conflict, Error, TimedOut
 from castore.runs import policy
+from castore.runs.lifecycle import endings
 from castore.runs.replay import catching, failures, interruptions
-from castore.runs.replay.run import Run
+from castore.runs.replay.run import Restarting, Run
 from castore.runs.replay.scopes import Scope
 from castore.schema import records as r
 from castore.schema import status
 from castore.schema.records import State
 from castore.storage import access
-from castore.storage.content.reading import Reader
 from castore.storage.log.commit import commit
 from castore.storage.log.manifest import Log
 from castore.storage.root import Root
 from castore.system import clock, host
-from castore.text import quoted, storable
+from castore.text import storable
+from castore.threads import claims
 from castore.threads.claims import Lease
 from castore.values import decoding, encoding
-from castore.views import diagnosis
-from castore.views.questions import open_questions
 
 
 def conclude(scope: Scope, result: Any, error: BaseException | None) -> Any:
@@ -31,6 +31,8 @@ def conclude(scope: Scope, result: Any, error: BaseException | None) -> Any:
     run = scope.run
     run.closed = run.has_ended = True
     try:
+        if run.fatal is None and run.is_overdue and not run.is_interrupted(error):
+            run.time_out()
         if run.fatal is None:
             if run.exit and not interruptions.is_interruption(run.interruption or run.exit):
                 error = run.exit if error else None
@@ -77,16 +79,22 @@ def _end_unless_failed(scope: Scope, error: BaseException | None) -> None:
     if scope.parked or run.waiting or run.paused:
         scope.failures.record()
         run.commit(r.Park(), None, partial(_parked, run))
-        raise _Ended(run.with_log(lambda log: waiting(run.root, log)))
+        raise _Ended(run.with_log(lambda log: endings.waiting(run.root, log)))
     if error is None:
         scope.failures.record()
     abort = next((each for each in errors if isinstance(each, Abort)), None)
-    undone = run.unwound and all(isinstance(each, Cancelled) for each in errors)
+    undone = run.unwound and all(isinstance(each, Cancelled | Restarting) for each in errors)
     if undone or (run.state.unwind and not run.unwound and error and _replays(scope, error)):
         asked = run.unwind or r.Unwind(by=host.worker())
         cancel = r.Cancel(by=asked.by, why=asked.why)
         run.commit(cancel, None, lambda record, now: status.mark(record, now, "cancel"))
-        raise _Ended(run.with_log(cancelled))
+        raise _Ended(run.with_log(endings.cancelled))
+    if errors and isinstance(again := errors[0], Restarting) and len(errors) == 1:
+        run.check_all_used()
+        job = replace(run.job, params=again.params, restart=run.job.restart + 1, op=0, time=0.0)
+        job.values, job.spent, job.after = {}, {}, []
+        run.commit(job, again.encoded, lambda record, now: status.mark(record, now, "restart"))
+        raise _Ended(again)
     if abort and not run.state.unsettled:
         record = r.Aborted(by=host.worker(), why=failures.describe(abort).message)
         values = {"error": failures.capture(abort)}
@@ -95,7 +103,13 @@ def _end_unless_failed(scope: Scope, error: BaseException | None) -> None:
 
 
 def _parked(run: Run, record: r.Park, state: State) -> r.Park:
-    answered = any(ask.slot not in state.asked for ask in run.waiting)
+    record.limit = run.blocked_by
+    answered = any(
+        ask.slot not in state.asked or any(map(state.unread.get, ask.messages))
+        for ask in run.waiting
+    )
+    if state.unwind and run.lets_children_unwind:
+        return status.mark(record, state, "wait")
     if run.paused or answered or (state.unwind and not run.unwound):
         return status.mark(record, state, "pause")
     deadlines = [ask.deadline for ask in run.waiting if ask.deadline is not None]
@@ -123,7 +137,8 @@ def _replays(scope: Scope, error: BaseException) -> bool:
 def _fail(scope: Scope, error: BaseException) -> BaseException:
     run, described = scope.run, failures.describe(error)
     slot, recorded = catching.source_of(run, error)[0], _replays(scope, error)
-    forget = [] if run.fatal else scope.failures.uncaught()
+    is_timeout = isinstance(run.fatal, TimedOut)
+    forget = [] if run.fatal and not is_timeout else scope.failures.uncaught()
 
     def adjust(record: r.Fail, state: State) -> r.Fail:
         delay_s = policy.delay_after(run.job.retry, state.failures + 1, error)
@@ -147,17 +162,24 @@ def _fail(scope: Scope, error: BaseException) -> BaseException:
     return error
 
 
-def record_death(root: Root, log: Log) -> None:
-    """Count the attempt of a worker that died. The caller holds the claim, which proves it."""
+def record_death(root: Root, log: Log, cause: BaseException | None = None) -> None:
+    """Count the attempt of a worker that died. The caller holds the claim, which proves it.
+
+    `cause` is why the caller killed it.
+    """
 
     def decide(log: Log) -> r.Fail | None:
         state = log.state
         if state.status != "running":
             return None
-        worker = next((each.worker for each in log.backwards() if isinstance(each, r.Attempt)), "")
+        attempts = (each.worker for each in log.backwards() if isinstance(each, r.Attempt))
+        worker, rules = state.worker or next(attempts, ""), log.get(state.job, r.Stage).retry
         died = r.Failure("WorkerDied", f"worker {worker} ended without a word")
-        record = r.Fail(died, state.attempt, worker)
-        if state.failures + 1 >= log.get(state.job, r.Stage).retry.attempts:
+        record = r.Fail(failures.describe(cause) if cause else died, state.attempt, worker)
+        record.step = claims.step_under_way(log) if cause else ""
+        if cause and (delay_s := policy.delay_after(rules, state.failures + 1, cause)) is not None:
+            return status.mark(record, state, "fail", clock.now() + delay_s)
+        if cause or state.failures + 1 >= rules.attempts:
             return status.mark(record, state, "give up")
         at_once = min(state.time, clock.now() - 1)  # a crash is a pause
         return status.mark(record, state, "fail", at_once)
@@ -179,40 +201,3 @@ def hold_unsettled(root: Root, log: Log, how: str) -> None:
 
     if log.state.unsettled:
         commit(root, log, decide)
-
-
-def held(root: Root, log: Log) -> Held:
-    about = diagnosis.info(root, log)
-    return Held(f"thread {log.name!r} is held: {about.cause}", hint=about.fix)
-
-
-def waiting(root: Root, log: Log) -> Waiting:
-    questions = open_questions(root, log)
-    if log.state.status == "waiting" and questions:
-        gate = f"{quoted(log.name)} {quoted(questions[0].id)}"
-        return Waiting(
-            f"thread {log.name!r} is waiting for an answer to {questions[0].name!r}",
-            hint=f"`castore answer {gate} --yes`, or thread.answer(), then run it again",
-            questions=questions,
-        )
-    until = log.state.due
-    what = "is paused" if until is None else f"sleeps until {units.show_time(until)}"
-    return Waiting(f"thread {log.name!r} {what}", hint="run it again, or leave it to a beat")
-
-
-def cancelled(log: Log) -> Cancelled:
-    record = log.get(log.state.outcome, r.Cancel)
-    return Cancelled(
-        f"thread {log.name!r} was cancelled by {record.by}: {record.why or 'no reason given'}",
-        hint="use another thread name, or go on from one of its steps with `castore fork`",
-    )
-
-
-def recorded_result(root: Root, log: Log) -> Any:
-    """What a finished run gave, or an operator gave for it."""
-    record, reader = log.record_at(log.state.outcome), Reader(log, root.values)
-    if isinstance(record, r.Cancel):
-        raise cancelled(log)
-    if isinstance(record, r.Aborted):
-        raise failures.rebuild(decoding.load(reader, reader.locate(record, "error")), (Abort,), "")
-    return decoding.load(reader, reader.locate(record, "result")) if record.values else None

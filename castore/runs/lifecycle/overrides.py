@@ -1,14 +1,17 @@
 """What people decide for a run: answers, retries, resolutions and cancellations."""
 
 from collections.abc import Callable, Mapping
+from contextlib import suppress
+from functools import partial
 from typing import Any, TypeVar
 
-from castore.errors import Busy, Conflict, NotFound, UsageError
+from castore.errors import Busy, Conflict, Damaged, NotFound, UsageError
 from castore.runs.replay.gates import UNSET
 from castore.runs.replay.run import Run
 from castore.schema import records as r
 from castore.schema import status
 from castore.schema.records import Record
+from castore.storage import access, bell, layout
 from castore.storage.content.packing import Encoded
 from castore.storage.content.reading import Reader
 from castore.storage.log.commit import commit
@@ -16,7 +19,7 @@ from castore.storage.log.manifest import Log
 from castore.storage.root import Root
 from castore.system import clock, host
 from castore.text import choices_hint, quoted, storable
-from castore.threads import claims
+from castore.threads import claims, family
 from castore.values import decoding, encoding, equality
 from castore.views import diagnosis
 
@@ -28,7 +31,7 @@ def _commit(
 ) -> R | None:
     record = commit(root, log, decide, lambda packer: packer.pack_all(encoded, None))
     if record:
-        root.ring()
+        bell.ring(root, log.impulse)
     return record
 
 
@@ -205,6 +208,41 @@ def resolve(
 
 
 def cancel(root: Root, log: Log, by: str | None, why: str, *, unwind: bool = False) -> None:
+    """With its descendants, leaves first. One that is to unwind is told before them, or it could
+    take a child's Cancelled for that child's own."""
+    _require_unfinished(log, "cancel")
+    if unwind:
+        _cancel(root, by, why, unwind, log)
+    for name in family.descendants(root, log) if log.state.shape == "run" else ():
+        with suppress(Conflict):  # it has just finished
+            access.visit(root, layout.impulse_of(name), partial(_cancel, root, by, why, unwind))
+    if not unwind:
+        _cancel(root, by, why, unwind, log)
+
+
+def follow_parent(root: Root, log: Log) -> None:
+    """Cancel a child that was being spawned just as its parent was cancelled."""
+    job = family.job_of(log)
+    if (
+        not job
+        or job.parent is None
+        or not family.is_tied_to(log, job.parent_id)
+        or log.state.unwind
+    ):
+        return
+
+    def outcome(parent: Log) -> r.Record | None:
+        is_cancelled = (parent.header.id, parent.state.status) == (job.parent_id, "cancelled")
+        return parent.record_at(parent.state.outcome) if is_cancelled else None
+
+    with suppress(Conflict, Damaged):
+        if isinstance(
+            ended := access.visit(root, layout.impulse_of(job.parent), outcome), r.Cancel
+        ):
+            cancel(root, log, ended.by, ended.why)
+
+
+def _cancel(root: Root, by: str | None, why: str, unwind: bool, log: Log) -> None:
     def decide(log: Log) -> Record | None:
         _require_unfinished(log, "cancel")
         state = log.state

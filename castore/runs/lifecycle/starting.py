@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from castore.errors import Busy, Waiting
 from castore.runs.handlers import Arguments, Handler
-from castore.runs.lifecycle import outcomes, resolutions
+from castore.runs.lifecycle import endings, outcomes, overrides, resolutions
 from castore.runs.lifecycle.staging import Request
 from castore.runs.replay.run import Run
 from castore.schema import records as r
@@ -18,6 +18,7 @@ from castore.storage.log.commit import commit
 from castore.storage.log.manifest import Draft, Log
 from castore.storage.root import Root
 from castore.system import clock, host
+from castore.threads import family
 from castore.threads.claims import Lease
 
 
@@ -32,6 +33,12 @@ def is_due(state: State, now: float) -> bool:
     if state.status in ("pending", "unresolved"):
         return state.due is None or state.due <= now
     return state.status in ("failed", "waiting") and state.due is not None and state.due <= now
+
+
+def can_go_on(root: Root, log: Log) -> bool:
+    """Whether a run that was parked has what it waits for."""
+    state = log.state
+    return state.status != "waiting" or is_due(state, clock.now()) or family.can_go_on(root, log)
 
 
 def is_ready(handler: Handler[..., Any], arguments: Arguments) -> bool:
@@ -65,9 +72,12 @@ def start_now(request: Request, lease: Lease) -> Run | Finished:
         if log is None or request.is_new_to(log):
             return None
         if log.state.status in r.FINISHED:
-            return Finished(outcomes.recorded_result(root, log))
-        if log.state.status == "waiting" and log.state.asked and not is_due(log.state, clock.now()):
-            raise outcomes.waiting(root, log)
+            return Finished(endings.recorded_result(root, log))
+        is_parked = log.state.status == "waiting" and log.state.asked
+        # One that waits for children is replayed, to learn their handlers.
+        has_children = is_parked and any(ask.children for ask in family.open_waits(log))
+        if is_parked and not has_children and not is_due(log.state, clock.now()):
+            raise endings.waiting(root, log)
         return None
 
     def start(log: Log | None) -> Run | Finished | None:
@@ -84,9 +94,11 @@ def start_now(request: Request, lease: Lease) -> Run | Finished:
             f"thread {name!r} is staged, but its handler's `ready` check says not yet",
             hint="run it again, or leave it to a beat",
         )
-    return access.using(root, name, start) or access.existing(
-        root, name, partial(Run, root, lease=lease)
-    )
+    started = access.using(root, name, start)
+    started = started or access.existing(root, name, partial(Run, root, lease=lease))
+    if isinstance(started, Run):
+        started.waits_in_place = True
+    return started
 
 
 def _first(request: Request, lease: Lease) -> None:
@@ -110,13 +122,14 @@ def _resume(request: Request, lease: Lease, log: Log) -> Run | Finished:
     lease.take(log)
     request.add_to(log)
     resolutions.take(root, log)
+    overrides.follow_parent(root, log)
     outcomes.record_death(root, log)
     if log.state.unsettled:
-        raise outcomes.held(root, log)
+        raise endings.held(root, log)
     if retry(log):
         commit(root, log, retry)
     run = _begin(root, log, lease, lambda log: status.allows(log.state, "start"))
-    return run or Finished(outcomes.recorded_result(root, log))
+    return run or Finished(endings.recorded_result(root, log))
 
 
 def start_due(
@@ -133,6 +146,7 @@ def start_due(
     except Busy:
         return None
     resolutions.take(root, log)
+    overrides.follow_parent(root, log)
     if not (run := _begin(root, log, lease, still_due)):
         outcomes.hold_unsettled(root, log, "its worker stopped inside it")
     return run

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-from castore.runs.replay import changes, position
+from castore.runs.replay import bounds, changes, position
 from castore.runs.replay.arguments import LARGE_BYTES
 from castore.runs.replay.calls import Call
 from castore.runs.replay.turnstile import Ticket, Turnstile
@@ -15,6 +15,7 @@ from castore.system.offloading import offload, to_the_end
 
 _CANCELLED = "asyncio.exceptions.CancelledError"
 _CANCEL_SLACK_S = 60
+_CACHED = object()
 
 
 async def outcome(call: Call, work: Callable[[], Any], begun: Any, is_large: bool) -> Any:
@@ -145,7 +146,9 @@ class _Live:
         try:
             try:
                 result = await self._tries(work, begun)
-                settle = partial(call.succeed, result)
+                settle: Callable[[], None] = (
+                    call.take_cached if result is _CACHED else partial(call.succeed, result)
+                )
             except BaseException as error:
                 if call.run.is_interrupted(error) or not (call.has_begun or self._is_dropped):
                     raise
@@ -175,20 +178,38 @@ class _Live:
     async def _tries(self, work: Callable[[], Any], begun: Any) -> Any:
         call = self._call
         if begun is None:
+            call.place = bounds.place_for(call)
             if not self._is_dropped:
                 await self._turnstile.start().wait()
             if self._is_dropped or call.scope.is_over or call.run.is_interrupted():
                 raise asyncio.CancelledError
+            if call.spec.version is not None and await to_the_end(call.reuse):
+                await to_the_end(call.start)
+                return _CACHED
             await offload(call.changes.watch) if self._is_large else call.changes.watch()
         while True:
             try:
                 if begun is None:
+                    call.has_begun = False
+                    if call.place:
+                        await bounds.await_for(call, call.place)
                     await to_the_end(call.start) if call.start_waits else call.start()
                 with call:
                     awaitable, begun = work() if begun is None else begun, None
                     is_watched = call.changes.arguments and not self._is_large
-                    return await (call.changes.during(awaitable) if is_watched else awaitable)
+                    if is_watched:
+                        awaitable = call.changes.during(awaitable)
+                    if call.spec.timeout_s:
+                        awaitable = bounds.awaited_in_time(call, _awaited(awaitable), call.place)
+                    return await awaitable
             except Exception as error:
                 if not call.has_begun or (delay_s := call.retry_delay(error)) is None:
                     raise
+            finally:
+                if call.place:
+                    call.place.release()
             await asyncio.sleep(delay_s)
+
+
+async def _awaited(awaitable: Any) -> Any:
+    return await awaitable

@@ -9,15 +9,16 @@ from typing import Any, NamedTuple
 
 from castore.errors import Abort, Cancelled, Diverged, Unstorable
 from castore.runs import policy
+from castore.runs.limits import Place
 from castore.runs.policy import Retry
-from castore.runs.replay import catching, failures, position, scopes
+from castore.runs.replay import caching, catching, changes, failures, position, scopes
 from castore.runs.replay.arguments import Digests, is_literal
 from castore.runs.replay.changes import Changes, digest_of
 from castore.runs.replay.run import Parked, Run
 from castore.runs.replay.scopes import Scope
 from castore.schema import records as r
 from castore.storage.content.packing import Encoded
-from castore.values import decoding, encoding
+from castore.values import decoding, encoding, equality
 
 GENERATOR_HINT = "collect its items and return them, as in `list(...)`, or make each item a step"
 
@@ -30,6 +31,9 @@ class Spec(NamedTuple):
     raises: tuple[type[Exception], ...] = ()
     code: str = ""
     defaults: Mapping[str, Any] = {}
+    timeout_s: float | None = None
+    quota: r.Quota | None = None
+    version: str | None = None  # if it is cached
     seems_async: bool = False  # a decorator may hide either kind
 
 
@@ -68,8 +72,13 @@ class Call:
         self.given = watched.values()
         self.has_begun = False  # whether an error from here on is the step's own
         self._is_late = self.run.has_ended
-        self._is_cancellable = scope.is_cancellable(self.caller)
+        self.is_cancellable = scope.is_cancellable(self.caller)
         self.task: Any = None  # that does an async call's work
+        self.place: Place | None = None  # in its limit
+        self._cached_as = ""
+        self._found: dict[str, Encoded] | None = None
+        self.sent = 0  # messages, in this try
+        self.is_queueing = False  # for its limit
         self.slot = ""
         if spec.key is not None:
             label = key if type(key) is str else encoding.canonical(key, "the key").decode()
@@ -130,7 +139,7 @@ class Call:
         except Parked:
             raise self.scope.park(self.caller) from None
         self.scope.failures.record()
-        if run.state.unwind and self._is_cancellable:
+        if run.state.unwind and self.is_cancellable:
             self.record.cancelled = self.has_begun = True
             raise cancellation(run)
         if spec.once:
@@ -138,6 +147,9 @@ class Call:
             self.scope.unconfirmed = False
         self.scope.confirm(self.slot, spec.name)
         self.record.tries += 1
+        self.sent = 0
+        if run.lease:
+            run.lease.announce(self.slot)
         self.has_begun = True
 
     def _check_no_twin(self) -> None:
@@ -156,9 +168,41 @@ class Call:
                     )
                 )
 
+    def reuse(self) -> bool:
+        """Take the result from the cache, with its changes to the arguments, if it is there."""
+        run, spec = self.run, self.spec
+        assert spec.version is not None
+        if run.lease is None or (run.state.unwind and self.is_cancellable):
+            return False
+        try:  # of all the arguments: a default's value may come from outside the source
+            given = equality.normal_form(
+                {**spec.defaults, **self._arguments}, "", run.known.stand_in
+            )
+        except Unstorable:
+            given = equality.normal_form(self._arguments, "", run.known.stand_in)
+        self._cached_as = caching.name_for(spec.name, spec.version, given + self._fields())
+        self._found = caching.look_up(run.root, self._cached_as)
+        return self._found is not None
+
+    def _fields(self) -> bytes:
+        """A normal form leaves out fields that are at their defaults, and those may change."""
+        text = encoding.canonical(self._arguments, "") if self.record.alike else b""
+        return text if b'"$":"object"' in text else b""
+
+    def take_cached(self) -> None:
+        assert self._found is not None
+        started, result = time.perf_counter(), self._found["result"]
+        if changed := self._found.get(changes.KEY):
+            self.changes.repeat(changed)
+        self.result, self.record.cached = decoding.decode(result), True
+        self.run.known.note(self.result, partial(digest_of, result))
+        self.write({"result": result}, started)
+
     def __enter__(self) -> None:
         """One try at the work."""
-        self._token = position.current.set(position.Position(self.scope, self.slot))
+        self._token = position.current.set(
+            position.Position(self.scope, self.slot, None, self.record.tries)
+        )
         self.record.work_s -= time.perf_counter()
 
     def __exit__(self, *_: object) -> None:
@@ -184,6 +228,10 @@ class Call:
             self.result, encoded = result, Encoded("json", encoding.sorted_json.encode(result))
         else:
             encoded = self._encode(result)
+        if self._cached_as and not self.record.unrepeatable:
+            caching.keep(
+                self.run.root, self._cached_as, {"result": encoded, **self.changes.encoded}
+            )
         self.write({"result": encoded}, started)
 
     def _encode(self, result: object) -> Encoded:

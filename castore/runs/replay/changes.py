@@ -19,7 +19,7 @@ from castore.runs.replay.run import Run
 from castore.schema import records as r
 from castore.storage.content.packing import Encoded
 from castore.text import command, quoted, storable
-from castore.values import equality, mutation
+from castore.values import decoding, equality, mutation
 
 KEY = "changes"
 
@@ -124,6 +124,12 @@ class Changes:
                     f"can't replay {slot!r}: {error.message}", slot, error.hint
                 ) from None
         self._note(lambda: digest)
+
+    def repeat(self, encoded: Encoded) -> None:
+        """Make the changes that the same call made in another run."""
+        self._watch, self.encoded = None, {KEY: encoded}
+        mutation.put_back(self.arguments, decoding.decode(encoded))
+        self._note(partial(digest_of, encoded))
 
     def _has_happened(self, digest: str) -> bool:
         """The change may have been the handler's own, made while an async step was under way."""

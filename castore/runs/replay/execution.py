@@ -4,6 +4,7 @@ import inspect
 from collections.abc import Callable
 from typing import Any
 
+from castore.runs.replay import bounds
 from castore.runs.replay.arguments import are_large
 from castore.runs.replay.calls import Call
 from castore.system import clock
@@ -20,10 +21,14 @@ def run_sync(call: Call, work: Callable[[], Any]) -> Any:
         call.replay()
         return call.give()
     call.run.in_flight[call.slot] = call
+    call.place = place = bounds.place_for(call) if call.spec.quota else None
+    begun = None
     try:
         begun = _work(call, work)
     finally:
         call.run.in_flight.pop(call.slot, None)
+        if place and begun is None:
+            place.release()
     return call.give() if begun is None else run_async(call, work, begun)
 
 
@@ -35,12 +40,23 @@ def _seems_async(call: Call) -> bool:
 
 def _work(call: Call, work: Callable[[], Any]) -> Any:
     """Returns the awaitable, if the function turns out to give one."""
+    is_cached = call.spec.version is not None and call.reuse()
     call.changes.watch()
     while True:
         try:
+            call.has_begun = False
+            if is_cached:
+                call.start()
+                call.run.stamp(call.record)
+                call.has_begun = False
+                return call.take_cached()
+            if call.place:
+                bounds.wait_for(call, call.place)
             call.start()
             with call:
-                result = work()
+                result = (
+                    bounds.within_time(call, work, call.place) if call.spec.timeout_s else work()
+                )
         except BaseException as error:
             if call.run.is_interrupted(error) or not call.has_begun:
                 raise
@@ -54,6 +70,8 @@ def _work(call: Call, work: Callable[[], Any]) -> Any:
             call.changes.collect(call.record)
             call.run.stamp(call.record)
             return call.succeed(result)
+        if call.place:
+            call.place.release()
         clock.sleep(delay_s)
 
 

@@ -1,5 +1,6 @@
 """Gates: places where a run parks, holding no process, until an answer or a time comes."""
 
+from collections.abc import Callable
 from typing import Any
 
 from castore import units
@@ -11,6 +12,7 @@ from castore.schema import records as r
 from castore.storage.content.packing import Encoded
 from castore.system import clock
 from castore.text import is_utf8
+from castore.threads import family
 from castore.values import encoding
 
 UNSET: Any = type("Unset", (), {"__repr__": lambda _: "UNSET"})()
@@ -31,7 +33,7 @@ def ask(
     digests = calls.digests_of(scope.run, payload, f"the payload of {name!r}")
     fallback = {} if default is UNSET else {"result": encoding.encode(default, "the default")}
     question = {"question": encoding.encode(payload, "the payload")}
-    slot = _pass(scope, r.Ask(slot="", name=name), digests, timeout_s, question, fallback)
+    slot = pass_gate(scope, r.Ask(slot="", name=name), digests, timeout_s, question, fallback)
     if "result" not in scope.run.answers[slot].values:
         hint = "catch TimedOut, or give ask() a default"
         catching.raise_from(
@@ -43,16 +45,17 @@ def ask(
 def sleep(duration: units.Duration) -> None:
     """Park until that much time has passed since the run first got here. Not awaited."""
     scope, record = position.handler_scope("sleep()"), r.Ask(sleep=True, slot="", name="sleep")
-    _pass(scope, record, Digests("", "", ""), units.seconds(duration), {}, {})
+    pass_gate(scope, record, Digests("", "", ""), units.seconds(duration), {}, {})
 
 
-def _pass(
+def pass_gate(
     scope: scopes.Scope,
     record: r.Ask,
     digests: Digests,
     timeout_s: float | None,
     question: dict[str, Encoded],
     fallback: dict[str, Encoded],
+    look: Callable[[r.Ask], bool] | None = None,
 ) -> str:
     """Return the gate's slot once it has an answer, and park until then."""
     run, caller = scope.run, scope.enter()
@@ -70,7 +73,9 @@ def _pass(
     try:
         if slot not in run.recorded:
             run.stamp(record)
-        if not settled(run, record, question, fallback, cancellable=scope.is_cancellable(caller)):
+        if not settled(
+            run, record, question, fallback, cancellable=scope.is_cancellable(caller), look=look
+        ):
             raise Parked
     except Parked:
         raise scope.park(caller) from None
@@ -88,17 +93,31 @@ def settled(
     fallback: dict[str, Encoded],
     *,
     cancellable: bool = False,
+    look: Callable[[r.Ask], bool] | None = None,
 ) -> bool:
-    """Put a question unless it has been put, and tell whether it has its answer."""
+    """Put a question unless it has been put, and tell whether it has its answer.
+
+    `look` finds and records the answer of a gate that waits for children or messages.
+    """
     slot = record.slot
     if slot in run.answers:
         return True
     asked = run.recorded.get(slot)
     if not isinstance(asked, r.Ask):
         run.go_live(is_late=run.has_ended)
-        run.commit(asked := record, question)
+        asked = run.commit(record, question)
+        assert asked is not None
+    if look:
+        run.go_live(is_late=run.has_ended)
     cancelled = cancellable and bool(run.state.unwind)
-    if cancelled or (asked.deadline is not None and clock.now() >= asked.deadline):
+    if cancelled and family.unwinding_first(run.root, run.id, asked):
+        run.waiting.append(asked)
+        run.lets_children_unwind = True
+        return False
+    is_over = asked.deadline is not None and clock.now() >= asked.deadline
+    if look and not cancelled and look(asked):
+        return True
+    if cancelled or is_over:
         run.go_live(is_late=run.has_ended)
         answer = r.Answer(timed_out=not cancelled, cancelled=cancelled, slot=slot, name=asked.name)
         values = {} if cancelled else fallback

@@ -133,6 +133,7 @@ class _Branch:
 
     def __init__(self, fan: _Fan, index: int) -> None:
         self._fan, self._index = fan, index
+        self._is_awaiting = index in fan.begun  # it has been here before, to make its coroutine
 
     def __enter__(self) -> None:
         fan, index = self._fan, self._index
@@ -141,12 +142,16 @@ class _Branch:
                 prefix = f"{fan.slot}/{index}/"
                 fan.scopes[index] = Scope(fan.parent.run, prefix, unwinding=fan.unwinding)
             fan.scopes[index].owner = position.caller()
+            self._last_call = position.last_call.set(
+                fan.scopes[index].prefix + ">" * self._is_awaiting
+            )
             self._token = position.current.set(position.Position(fan.scopes[index]))
 
     def __exit__(self, _: object, error: BaseException | None, __: object) -> bool:
         fan, index = self._fan, self._index
         if scope := fan.scopes.get(index):
             position.current.reset(self._token)
+            position.last_call.reset(self._last_call)
             if error is not None and scope.run.is_interrupted(error):
                 fan.stopped = True
                 return isinstance(error, Parked)

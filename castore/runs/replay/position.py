@@ -25,6 +25,7 @@ class Position(NamedTuple):
     scope: "Scope"
     step: str | None = None  # the slot of the step that is executing
     node: Callable[[], str] | None = None  # inside a graph: tells which of its tasks is calling
+    tries: int = 0  # of that step so far, this one included
 
 
 current: ContextVar[Position | None] = ContextVar("castore_position", default=None)
@@ -102,7 +103,7 @@ def idempotency_key() -> str:
     """A key for the current step that is the same in every attempt, and for no other step."""
     here = _here("idempotency_key()")
     where = (here.step or here.scope.prefix) + (here.node() if here.node else "")
-    return blake3(f"{here.scope.run.id}\n{where}".encode()).hexdigest(16)
+    return blake3(f"{here.scope.run.key}\n{where}".encode()).hexdigest(16)
 
 
 @dataclass(frozen=True)

@@ -2,14 +2,16 @@
 
 import sys
 import threading
+import time
 import weakref
+from collections import Counter
 from collections.abc import Callable, Iterable, Mapping
 from itertools import count
 from typing import Any, TypeVar
 
 from blake3 import blake3
 
-from castore.errors import Conflict, Diverged
+from castore.errors import Conflict, Diverged, TimedOut
 from castore.runs.replay import identities, interruptions, position
 from castore.runs.replay.arguments import Recorded
 from castore.schema import records as r
@@ -22,18 +24,40 @@ from castore.storage.log.manifest import Log, Moved
 from castore.storage.root import Root
 from castore.text import command, quoted
 from castore.threads.claims import Lease
+from castore.units import show_duration
 from castore.values import decoding
 
 T = TypeVar("T")
 R = TypeVar("R", bound=Record)
 
-FRESH = "fresh:"
+FRESH, SPAWN, SEND = "fresh:", "spawn:", "send:"  # start the names of castore's own steps
 
 pausing = threading.Event()  # set when this process should hand its runs back
 
 
 class Parked(BaseException):
     """Unwinds a handler that has to wait. `except Exception` does not catch it."""
+
+
+class Restarting(BaseException):
+    """Unwinds a handler that has called `castore.restart`."""
+
+    def __init__(self, params: list[str], encoded: dict[str, Encoded]) -> None:
+        self.params, self.encoded = params, encoded
+
+
+class Emitted:
+    """What earlier attempts have emitted."""
+
+    def __init__(self) -> None:
+        self.tries: dict[str, int] = {}  # by step: the `attempt` of its latest chunks
+        self.counts: Counter[str] = Counter()  # between steps, by the call that they came after
+
+    def note(self, record: r.Chunks) -> None:
+        if record.step is None:
+            self.counts[record.after] += len(record.values)
+        else:
+            self.tries[record.step] = record.attempt
 
 
 class Run:
@@ -60,10 +84,20 @@ class Run:
         self.is_cancelled_from_outside: Callable[[], bool] = bool
         self.exit: SystemExit | None = None  # that a step asked for, and that may stop the loop
         self.unwound = False  # whether Cancelled has been raised in it
+        self.lets_children_unwind = False
         self.old_branches: set[str] = set()
         self.in_flight: dict[str, Any] = {}  # calls by slot
         self.turnstiles: dict[Any, Any] = {}  # by event loop
         self.known = Recorded()
+        self.handler: Any = None
+        self.emitter: Any = None  # made by the first `emit`
+        self.inbox: Any = None  # made by the first `receive`
+        self.spawned: dict[str, Any] = {}  # the handlers of its children, by path
+        self.waits_in_place = False  # for a limit: no beat may come to start it again
+        self.queues: dict[Any, Any] = {}  # of async steps, for each limit
+        self.blocked_by: r.Quota | None = None
+        self.timeout_s: float | None = None
+        self.began = time.monotonic()
         self.spent: dict[int, float] = {}
         self.mutex = threading.RLock()
         self._outer = list(interruptions.related(sys.exception()))  # its caller is handling these
@@ -80,11 +114,14 @@ class Run:
         self.last_in_scope: dict[str, int] = {}
         self._latest: dict[str, r.Step] = {}
         self._discarded: set[str] = set()
+        self.emitted = Emitted()
         self.once: set[str] = set()  # the slots of steps that must not repeat
         state = log.state
-        for record in log.records(state.job if state.shape == "graph" else 0):
+        for record in log.records(state.job if state.shape == "graph" or state.first_job else 0):
             if isinstance(record, r.Call):
                 self._note(record)
+            elif isinstance(record, r.Chunks):
+                self.emitted.note(record)
             elif isinstance(record, r.Retried | r.Fail):
                 self._discarded.update(record.forget)
                 for slot in record.forget:
@@ -127,6 +164,11 @@ class Run:
             if self.state.unwind
             else None
         )
+
+    @property
+    def key(self) -> str:
+        """Tells this round of this run from every other."""
+        return f"{self.id}+{self.job.restart}" if self.job.restart else self.id
 
     def script(self) -> list[r.Call]:
         """The records that have a place in the order of an event loop."""
@@ -237,6 +279,8 @@ class Run:
                 hint="wait for every task and thread before the handler returns",
             )
         self.check_names()
+        if self.is_overdue:
+            raise self.time_out()
         if self.lease is None or pausing.is_set():
             self.paused = True
             raise Parked
@@ -245,12 +289,21 @@ class Run:
             return
         self.with_log(self._fence)
 
+    @property
+    def is_overdue(self) -> bool:
+        return self.timeout_s is not None and time.monotonic() - self.began > self.timeout_s
+
+    def time_out(self) -> Exception:
+        return self.doom(timed_out(self.name, self.timeout_s or 0))
+
     def check_names(self) -> None:
         """A renamed step must stop the run before its work is done again under the new name."""
         if not self._names_checked:
             self._names_checked = True
             for record in self.unused():
-                defined = record.name in identities.defined or record.name.startswith(FRESH)
+                defined = record.name in identities.defined or record.name.startswith(
+                    (FRESH, SPAWN, SEND)
+                )
                 if isinstance(record, r.Step) and not defined:
                     what = f"recorded the step {record.name!r}, which the code no longer has"
                     raise self.diverged(what, record.slot)
@@ -294,6 +347,8 @@ class Run:
         adjust: Callable[[R, State], R | None] | None = None,
     ) -> R | None:
         """Append a record if this attempt is still the current one, as `adjust` leaves it."""
+        if self.emitter and not isinstance(record, r.Chunks):
+            self.emitter.flush()  # a replay emits nothing, so no chunk may land after its step
         if self.spent:
             record.spent, self.spent = self.spent.copy(), {}
 
@@ -329,6 +384,13 @@ class Run:
         assert self.lease is not None
         log.refresh()
         self.lease.check(log)
+
+
+def timed_out(name: str, timeout_s: float) -> TimedOut:
+    return TimedOut(
+        f"an attempt at thread {name!r} took longer than its timeout of {show_duration(timeout_s)}",
+        hint="its recorded steps are kept; if it needs longer, raise the handler's timeout",
+    )
 
 
 def digest_of(reader: Reader, stored: Stored) -> str:

@@ -15,9 +15,6 @@ from blake3 import blake3
 from castore.runs.replay import identities, position
 from castore.runs.replay.arguments import Digests
 from castore.runs.replay.catching import Failures
-from castore.runs.replay.position import RunInfo as RunInfo
-from castore.runs.replay.position import current_run as current_run
-from castore.runs.replay.position import idempotency_key as idempotency_key
 from castore.runs.replay.run import Parked, Run, scope_of
 from castore.schema import records as r
 from castore.text import storable

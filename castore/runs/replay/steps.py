@@ -6,10 +6,13 @@ import sys
 from collections.abc import Callable
 from typing import Any, TypeVar, cast, overload
 
+from castore import units
 from castore.errors import Unstorable, UsageError
 from castore.runs import policy
+from castore.runs.limits import Limit, quota_of
+from castore.runs.options import read_timeout
 from castore.runs.policy import Errors, Retry
-from castore.runs.replay import identities, position
+from castore.runs.replay import caching, identities, position
 from castore.runs.replay.calls import GENERATOR_HINT, Call, Spec
 from castore.runs.replay.execution import run_async, run_sync
 from castore.text import choices_hint, storable
@@ -28,6 +31,10 @@ def step(
     retry: Retry | None = None,
     once: bool = False,
     raises: Errors = (),
+    timeout: units.Duration | None = None,
+    limit: Limit | None = None,
+    cache: bool = False,
+    version: str | int | None = None,
 ) -> Callable[[F], F]: ...
 def step(
     function: Any = None,
@@ -38,16 +45,28 @@ def step(
     retry: Retry | None = None,
     once: bool = False,
     raises: Errors = (),
+    timeout: units.Duration | None = None,
+    limit: Limit | None = None,
+    cache: bool = False,
+    version: str | int | None = None,
 ) -> Any:
     """Record each call's result in the current run. Works on sync and async functions.
 
     `name` is what it is recorded as. `key` names the argument that identifies a call, in place of
     its position. `retry` tries it again on the spot. `once` never repeats it, even after a crash
     inside it. `raises` lists errors that are an answer: recorded at once, and never retried.
+    A try that takes longer than `timeout` raises TimedOut, and none starts outside its `limit`.
+    With `cache`, any run reuses its result for the same arguments and `version`, which by default
+    is a hash of its source.
     """
     policy.check_retry(retry)
     if once and retry:
         raise UsageError("a `once` step can't be retried", hint="drop one of once= and retry=")
+    if cache and once:
+        raise UsageError("a `once` step can't be cached", hint="drop one of once= and cache=")
+    if version is not None and not cache:
+        raise UsageError("version is given without cache", hint="pass cache=True too")
+    timeout_s, quota = read_timeout(timeout), quota_of(limit)
     expected = policy.error_classes(raises, "raises")
 
     def decorate(function: Any) -> Any:
@@ -55,7 +74,11 @@ def step(
             return type(function)(decorate(function.__func__))
         if not callable(function):
             raise UsageError(f"{function!r:.60} is no function", hint="write @step(name=...)")
-        return _wrap(function, Spec(name or name_of(function), key, retry, once, expected))
+        spec = Spec(name or name_of(function), key, retry, once, expected)
+        spec = spec._replace(timeout_s=timeout_s, quota=quota)
+        if cache:
+            spec = spec._replace(version=caching.version_of(function, spec.name, version))
+        return _wrap(function, spec)
 
     return decorate if function is None else decorate(function)
 
@@ -105,7 +128,9 @@ def _is_value(instance: object) -> bool:
 
 
 def _wrap(function: Callable[..., Any], spec: Spec) -> Callable[..., Any]:
-    signature, execute = signature_of(function), run_async if is_async(function) else run_sync
+    # A cached result is all that there may be of a call, so there the guess has to do.
+    is_awaited = is_async(function) or (spec.version and is_async(inspect.unwrap(function)))
+    signature, execute = signature_of(function), run_async if is_awaited else run_sync
     parameters = signature.parameters
     if spec.key is not None and spec.key not in parameters:
         raise UsageError(

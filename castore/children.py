@@ -1,0 +1,72 @@
+"""Runs that a run starts, and waits for."""
+
+from collections.abc import Iterable
+from typing import Any
+
+from castore import units
+from castore.errors import UsageError
+from castore.runs.options import Target
+from castore.runs.replay import awaits, position, spawning
+from castore.thread import Thread
+
+
+class Child:
+    """A run that this one has spawned. `thread` is a handle on it."""
+
+    def __init__(self, thread: Thread) -> None:
+        self.thread = thread
+
+    def __repr__(self) -> str:
+        return f"<child {self.thread.name!r}>"
+
+    def result(self) -> Any:
+        """Park until it has ended. Raises its Abort or Cancelled. Not awaited."""
+        return gather([self])[0]
+
+
+def spawn(target: Target, /, *args: Any, **kwargs: Any) -> Child:
+    """Stage a handler, or a path, as a run of its own. It happens once, whatever the crash."""
+    name = spawning.spawn(target, args, kwargs)
+    return Child(Thread(position.handler_scope("spawn()").run.root, name))
+
+
+def gather(children: Iterable[Child], *, return_exceptions: bool = False) -> list[Any]:
+    """Park until they have all ended, and return their results in order. Not awaited.
+
+    The first one's error is raised, or with `return_exceptions` each stands in for its result.
+    """
+    given = list(children) if isinstance(children, Iterable) else [None]
+    if not all(isinstance(each, Child) for each in given):
+        raise UsageError("gather takes a list of children", hint="pass what castore.spawn returned")
+    if not given:
+        return []
+    ended = awaits.wait(
+        "gather", [each.thread.name for each in given if each], [], None, every=True
+    )
+    results = []
+    for number in range(len(given)):
+        value, error = ended.child(number)
+        results.append(
+            value if error is None else error if return_exceptions else ended.fail(error)
+        )
+    return results
+
+
+def first(
+    *awaited: Child | str, timeout: units.Duration | None = None
+) -> tuple[Child | str | None, Any]:
+    """Park until one of these children ends, or a message of one of these names comes. Not awaited.
+
+    Returns that child or name, and its value; after `timeout`, `(None, None)`. The others go on.
+    """
+    children = [each for each in awaited if isinstance(each, Child)]
+    messages = [awaits.check_name(each) for each in awaited if not isinstance(each, Child)]
+    if not awaited:
+        raise UsageError("first has nothing to wait for", hint="pass children, or messages' names")
+    ended = awaits.wait("first", [each.thread.name for each in children], messages, timeout)
+    if ended.answer.message is not None:
+        return ended.answer.message, ended.message()
+    for number in ended.answer.ends:
+        value, error = ended.child(number)
+        return children[number], value if error is None else ended.fail(error)
+    return None, None

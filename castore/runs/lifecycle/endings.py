@@ -1,0 +1,56 @@
+"""What a caller is given, or is told, for a run as it stands."""
+
+from typing import Any
+
+from castore import units
+from castore.errors import Abort, Cancelled, Held, Waiting
+from castore.runs.replay import failures
+from castore.schema import records as r
+from castore.storage.content.reading import Reader
+from castore.storage.log.manifest import Log
+from castore.storage.root import Root
+from castore.text import quoted
+from castore.threads import family
+from castore.values import decoding
+from castore.views import diagnosis
+from castore.views.questions import open_questions
+
+
+def held(root: Root, log: Log) -> Held:
+    about = diagnosis.info(root, log)
+    return Held(f"thread {log.name!r} is {about.status}: {about.cause}", hint=about.fix)
+
+
+def waiting(root: Root, log: Log) -> Waiting:
+    questions = open_questions(root, log)
+    if log.state.status == "waiting" and questions:
+        gate = f"{quoted(log.name)} {quoted(questions[0].id)}"
+        return Waiting(
+            f"thread {log.name!r} is waiting for an answer to {questions[0].name!r}",
+            hint=f"`castore answer {gate} --yes`, or thread.answer(), then run it again",
+            questions=questions,
+        )
+    if log.state.status == "waiting" and any(family.open_waits(log)):
+        about = diagnosis.info(root, log)
+        return Waiting(f"thread {log.name!r} {about.cause}", hint=about.fix or "run it again later")
+    until = log.state.due
+    what = "is paused" if until is None else f"sleeps until {units.show_time(until)}"
+    return Waiting(f"thread {log.name!r} {what}", hint="run it again, or leave it to a beat")
+
+
+def cancelled(log: Log) -> Cancelled:
+    record = log.get(log.state.outcome, r.Cancel)
+    return Cancelled(
+        f"thread {log.name!r} was cancelled by {record.by}: {record.why or 'no reason given'}",
+        hint="use another thread name, or go on from one of its steps with `castore fork`",
+    )
+
+
+def recorded_result(root: Root, log: Log) -> Any:
+    """What a finished run gave, or an operator gave for it."""
+    record, reader = log.record_at(log.state.outcome), Reader(log, root.values)
+    if isinstance(record, r.Cancel):
+        raise cancelled(log)
+    if isinstance(record, r.Aborted):
+        raise failures.rebuild(decoding.load(reader, reader.locate(record, "error")), (Abort,), "")
+    return decoding.load(reader, reader.locate(record, "result")) if record.values else None

@@ -1,0 +1,155 @@
+"""Waiting for a run's result, and reading its stream, from any process."""
+
+import time
+from collections.abc import AsyncIterator, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from castore import units
+from castore.errors import NotFound, TimedOut, UsageError
+from castore.runs.lifecycle import endings
+from castore.schema import records as r
+from castore.storage import access
+from castore.storage.content.reading import Reader
+from castore.storage.log.manifest import Log
+from castore.storage.root import Root
+from castore.text import command
+from castore.threads import claims
+from castore.values import decoding
+
+_BATCH_CHUNKS = 1000
+
+
+@dataclass(frozen=True)
+class Chunk:
+    """An emitted value. A step that is tried again emits with a higher `attempt`."""
+
+    value: Any
+    offset: int
+    step: str | None
+    attempt: int
+
+
+def _pause_s(root: Root, idle_s: float) -> float:
+    """Look again after a tenth of the time without news. Locally, a look is one `fstat`."""
+    least, most = (0.02, 0.25) if root.dir.network else (0.0005, 0.025)
+    return min(most, max(least, idle_s / 10))
+
+
+class _Result:
+    def __init__(self, root: Root, name: str, wait: units.Duration | None) -> None:
+        self._root, self._name, self._began = root, name, time.monotonic()
+        self._wait_s = None if wait is None else units.seconds(wait, "wait")
+        self.value: Any = None
+
+    def look(self) -> float:
+        """Zero once it has the value; else how long to pause."""
+        return access.existing(self._root, self._name, self._look)
+
+    def _look(self, log: Log) -> float:
+        state, waited_s = log.state, time.monotonic() - self._began
+        if state.status in r.FINISHED:
+            self.value = endings.recorded_result(self._root, log)
+            return 0.0
+        if self._wait_s is None or not state.job:
+            raise UsageError(
+                f"thread {log.name!r} is {claims.status_of(log)}, so it has no result",
+                hint="wait until its status is done or resolved"
+                + ", as wait= does" * bool(state.job),
+            )
+        if state.status in ("stalled", "held"):
+            raise endings.held(self._root, log)
+        if waited_s >= self._wait_s:
+            raise TimedOut(
+                f"thread {log.name!r} is still {claims.status_of(log)} "
+                f"after {units.show_duration(self._wait_s)}",
+                hint=f"it goes on under a daemon; `{command('show', log.name)}` says where it is",
+            )
+        return min(_pause_s(self._root, waited_s), self._wait_s - waited_s)
+
+
+def result(root: Root, name: str, wait: units.Duration | None) -> Any:
+    waiting = _Result(root, name, wait)
+    while pause_s := waiting.look():
+        time.sleep(pause_s)
+    return waiting.value
+
+
+async def aresult(root: Root, name: str, wait: units.Duration | None) -> Any:
+    import asyncio
+
+    from castore.system.offloading import offload
+
+    waiting = _Result(root, name, wait)
+    while pause_s := await offload(waiting.look):
+        await asyncio.sleep(pause_s)
+    return waiting.value
+
+
+class Follower:
+    """Reads the chunks after an offset."""
+
+    def __init__(self, root: Root, name: str, after: int) -> None:
+        if type(after) is not int or after < 0:
+            raise UsageError(
+                f"after is {after!r:.60}", hint="pass the offset of the last chunk read"
+            )
+        self._root, self._name, self._after = root, name, after
+        self._id, self._generation, self._at = "", -1, 0
+        self._heard = time.monotonic()
+        self.has_ended = False
+
+    @property
+    def pause_s(self) -> float:
+        return _pause_s(self._root, time.monotonic() - self._heard)
+
+    def read(self) -> list[Chunk]:
+        return access.existing(self._root, self._name, self._read)
+
+    def _read(self, log: Log) -> list[Chunk]:
+        if self._id not in ("", log.header.id):
+            raise NotFound(
+                f"thread {log.name!r} was deleted", hint="follow the new one from its start"
+            )
+        if not log.state.job:
+            raise UsageError(f"thread {log.name!r} is no run", hint="only a handler can emit")
+        tip, reader, found = log.tip, Reader(log, self._root.values), list[Chunk]()
+        start = self._at if log.generation == self._generation else self._start(log)
+        stop = tip.end
+        for record in log.records(start, stop):
+            if len(found) >= _BATCH_CHUNKS:
+                stop = record.at
+                break
+            for key in record.values if isinstance(record, r.Chunks) else ():
+                if int(key) > self._after and isinstance(record, r.Chunks):
+                    value = decoding.load(reader, reader.locate(record, key))
+                    found.append(Chunk(value, int(key), record.step, record.attempt))
+        self._id, self._generation, self._at = log.header.id, log.generation, stop
+        self.has_ended = stop == tip.end and tip.state.status in r.FINISHED
+        if found:
+            self._after, self._heard = found[-1].offset, time.monotonic()
+        return found
+
+    def _start(self, log: Log) -> int:
+        """The last summary that comes before the first chunk wanted."""
+        at = log.tip.summary_at
+        while at and (summary := log.get(at, r.Summary)).state.chunks > self._after:
+            at = summary.previous
+        return at
+
+    def __iter__(self) -> Iterator[Chunk]:
+        while not self.has_ended:
+            yield from (found := self.read())
+            if not found and not self.has_ended:
+                time.sleep(self.pause_s)
+
+    async def __aiter__(self) -> AsyncIterator[Chunk]:
+        import asyncio
+
+        from castore.system.offloading import offload
+
+        while not self.has_ended:
+            for chunk in (found := await offload(self.read)):
+                yield chunk
+            if not found and not self.has_ended:
+                await asyncio.sleep(self.pause_s)

@@ -1,0 +1,134 @@
+"""`store.run` and `arun`: a run's attempt here and now, and its children's, with no daemon."""
+
+from collections import deque
+from collections.abc import Callable
+from typing import Any, Literal, TypeVar
+
+from castore.errors import Busy, Waiting
+from castore.runs.handlers import Handler
+from castore.runs.lifecycle import attempts, endings, staging, starting
+from castore.runs.lifecycle.staging import Request
+from castore.runs.lifecycle.starting import Finished
+from castore.runs.limits import Place
+from castore.runs.replay import interruptions
+from castore.runs.replay.run import Restarting
+from castore.schema import records as r
+from castore.storage import access, layout
+from castore.storage.log.manifest import Log
+from castore.system import clock
+from castore.threads import claims, family
+from castore.threads.claims import Lease
+
+T = TypeVar("T")
+Handlers = dict[str, Handler[..., Any]]
+
+CHILD_POLL_S = 0.02
+
+
+def run_now(request: Request) -> Any:
+    attempts.require_no_loop(request.handler)
+    return request.handler._result(request.root, request.thread, _run(request, {}))
+
+
+def _run(request: Request, handlers: Handlers) -> Any:
+    while True:
+        try:
+            return _attempt(request, handlers)
+        except Restarting:
+            continue
+        except Waiting as error:
+            waiting = error
+        children = Children(request, handlers)
+        while (child := children.take()) is not False:
+            if child is None:
+                clock.sleep(CHILD_POLL_S)
+                continue
+            try:
+                _run(child, handlers)
+            except Exception as error:
+                children.note(child, error)
+        children.require_ready(waiting)
+
+
+def _attempt(request: Request, handlers: Handlers) -> Any:
+    def work(lease: Lease) -> Any:
+        started = starting.start_now(request, lease)
+        if isinstance(started, Finished):
+            return started.result
+        started.spawned = handlers
+        return attempts.execute(started, request.handler)
+
+    place = place_for(request)
+    try:
+        while place and (wait_s := place.take()):
+            clock.sleep(wait_s)
+        return attempts.claimed(request.root, request.thread, work)
+    finally:
+        if place:
+            place.release()
+
+
+def place_for(request: Request) -> Place | None:
+    def wanted(log: Log | None) -> r.Quota | None:
+        if log and log.state.status in r.FINISHED and not request.handler._takes_turns:
+            return None
+        job = log and family.job_of(log)
+        return (job.limit if job else request.options.quota) or request.handler._quota
+
+    quota = access.using(request.root, request.thread, wanted)
+    return Place(request.root, quota) if quota else None
+
+
+class Children:
+    """Gives each child that a parked run waits for, once, until the run can go on.
+
+    `take` gives None while they are in other workers' hands, and False at the end.
+    """
+
+    def __init__(self, parent: Request, handlers: Handlers) -> None:
+        self._root, self._name, self._handlers = parent.root, parent.thread, handlers
+        self._asks = self._read(lambda log: list(family.open_waits(log)))
+        self._todo = deque(name for ask in self._asks for name in ask.children)
+        self._busy: list[str] = []
+        self._is_race = any(not ask.every for ask in self._asks)
+        self.when = "FIRST_COMPLETED" if self._is_race else "ALL_COMPLETED"
+
+    def _read(self, work: Callable[[Log], T]) -> T:
+        return access.existing(self._root, self._name, work)
+
+    def take(self) -> Request | Literal[False] | None:
+        while self._todo and not (self._is_race and self.is_ready()):
+            if child := access.visit(
+                self._root, layout.impulse_of(self._todo.popleft()), self._request
+            ):
+                return child
+        if self._busy and not self.is_ready():
+            self._todo, self._busy = deque(self._busy), []
+            return None
+        return False
+
+    def _request(self, log: Log) -> Request | None:
+        state, handler = log.state, self._handlers.get(log.state.path)
+        is_early = state.status == "pending" and not starting.is_due(state, clock.now())
+        if claims.status_of(log) == "running":
+            self._busy.append(log.name)
+        elif handler and state.status not in (*r.FINISHED, "held") and not is_early:
+            arguments = staging.recorded_arguments(self._root, log, state.first_job)
+            return Request(self._root, log.name, handler, arguments, is_staged=True)
+        return None
+
+    def note(self, child: Request, error: Exception) -> None:
+        """A child's failure is on its own thread, and shows as its parent's cause."""
+        if interruptions.is_interruption(error):
+            raise error
+        if isinstance(error, Busy):
+            self._busy.append(child.thread)
+
+    def is_ready(self) -> bool:
+        return self._read(lambda log: starting.can_go_on(self._root, log))
+
+    def require_ready(self, waiting: Waiting) -> None:
+        if not any(ask.children for ask in self._asks):
+            raise waiting
+        if not self.is_ready():
+            raise self._read(lambda log: endings.waiting(self._root, log))

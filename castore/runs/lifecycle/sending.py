@@ -1,0 +1,70 @@
+"""Putting a message in a run's manifest, where it stays until the run receives it."""
+
+from typing import Any
+
+from castore.errors import Conflict, UsageError
+from castore.runs.replay import awaits, spawning
+from castore.schema import records as r
+from castore.schema import status
+from castore.storage import access, bell
+from castore.storage.content.packing import Encoded
+from castore.storage.log import indexes
+from castore.storage.log.commit import commit
+from castore.storage.log.manifest import Log
+from castore.storage.root import Root
+from castore.system import host
+from castore.text import is_utf8
+from castore.threads import family
+from castore.values import encoding
+
+
+class _Ids(indexes.Index):
+    def __init__(self) -> None:
+        super().__init__()
+        self.seen: set[str] = set()
+
+    def add(self, record: r.Record) -> None:
+        if isinstance(record, r.Message) and record.id is not None:
+            self.seen.add(record.id)
+
+
+def send(root: Root, thread: str, name: str, value: Any, id: str | None) -> bool:
+    """False if the run has had a message with that id already."""
+    awaits.check_name(name)
+    if id is not None and (not isinstance(id, str) or not 0 < len(id) <= 500 or not is_utf8(id)):
+        raise UsageError(
+            f"a message's id is text of 1 to 500 characters, not {id!r:.60}",
+            hint="pass the sender's own id for the event, or str() of it",
+        )
+    encoded = encoding.encode(value, "the message")
+
+    def deliver(id: str | None) -> bool:
+        return access.existing(root, thread, lambda log: _deliver(root, log, name, encoded, id))
+
+    return spawning.sending_once(thread, name, value, id, deliver)
+
+
+def _deliver(root: Root, log: Log, name: str, encoded: Encoded, id: str | None) -> bool:
+    def decide(log: Log) -> r.Message | None:
+        if id is not None and id in indexes.current(log, _Ids).seen:
+            return None
+        if log.state.shape != "run":
+            raise UsageError(
+                f"thread {log.name!r} is no run of a handler, so nothing there could receive it",
+                hint="stage the run first, and send to its thread",
+            )
+        if log.state.status in r.FINISHED:
+            raise Conflict(
+                f"thread {log.name!r} is {log.state.status}, so it takes no more messages",
+                hint="send it to a run that has not ended",
+            )
+        wanted = any(name in ask.messages for ask in family.open_waits(log))
+        record = r.Message(name, id, host.operator())
+        return status.mark_if_changed(record, log.state, "answer" if wanted else None)
+
+    if id is not None:
+        indexes.current(log, _Ids)  # most of it, with no lock held
+    record = commit(root, log, decide, lambda packer: packer.pack_all({"value": encoded}, None))
+    if record and record.status:
+        bell.ring(root, log.impulse)
+    return record is not None

@@ -1,0 +1,80 @@
+"""`castore.options`: how one piece of work is to be run, beside what its handler says."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from datetime import datetime
+from typing import Any
+
+from castore import units
+from castore.errors import UsageError
+from castore.runs import limits
+from castore.runs.limits import Limit
+from castore.schema.records import Quota
+
+
+@dataclass(frozen=True)
+class Options:
+    """A handler or a path, with options. It is accepted wherever they are."""
+
+    target: Callable[..., Any] | str
+    priority: int = 0
+    delay_s: float | None = None
+    at_s: float | None = None
+    timeout_s: float | None = None
+    quota: Quota | None = None
+    detached: bool = False
+    labels: dict[str, str] = field(default_factory=dict)
+
+    @classmethod
+    def of(cls, target: Any) -> "Options":
+        return target if isinstance(target, Options) else cls(target)
+
+
+Target = Callable[..., Any] | str | Options
+
+
+def options(
+    target: Target,
+    /,
+    *,
+    priority: int | None = None,
+    delay: units.Duration | None = None,
+    at: datetime | None = None,
+    timeout: units.Duration | None = None,
+    limit: Limit | None = None,
+    detached: bool | None = None,
+) -> Options:
+    """A handler or its path, with options for `stage`, `spawn`, `schedule` or `run`.
+
+    A higher `priority` starts first. It starts no sooner than after `delay`, or `at` that time.
+    `timeout` and `limit` replace the handler's. A `detached` child outlives its parent's cancel.
+    """
+    if not isinstance(target, str | Options) and not callable(target):
+        raise UsageError(f"{target!r:.60} is not a handler", hint="pass a function, or a path")
+    if priority is not None and (type(priority) is not int or abs(priority) > 10**9):
+        raise UsageError(f"priority is {priority!r:.60}", hint="pass a whole number, such as 10")
+    if delay is not None and at is not None:
+        raise UsageError("both delay and at are given", hint="pass one of them")
+    if at is not None and (not isinstance(at, datetime) or at.utcoffset() is None):
+        hint = "pass a datetime that has a zone: datetime(2030, 1, 1, tzinfo=UTC)"
+        raise UsageError(f"at is {at!r:.80}", hint=hint)
+    if at is not None and not 1970 <= at.year <= 5000:
+        raise UsageError(f"at is in the year {at.year}", hint="pass a time from 1970 to 5000")
+    found = Options.of(target)
+    if delay is not None or at is not None:
+        delay_s = None if delay is None else units.seconds(delay, "delay")
+        found = replace(found, delay_s=delay_s, at_s=at.timestamp() if at else None)
+    return replace(
+        found,
+        priority=found.priority if priority is None else priority,
+        timeout_s=read_timeout(timeout) or found.timeout_s,
+        quota=limits.quota_of(limit) or found.quota,
+        detached=found.detached if detached is None else bool(detached),
+    )
+
+
+def read_timeout(timeout: units.Duration | None) -> float | None:
+    timeout_s = None if timeout is None else units.seconds(timeout, "timeout")
+    if timeout_s == 0:
+        raise UsageError("timeout is 0", hint="give it some time, or pass None for no timeout")
+    return timeout_s

@@ -1,0 +1,117 @@
+"""A step's limit and timeout."""
+
+import contextvars
+from collections.abc import Awaitable, Callable
+from typing import Any
+
+from castore.errors import TimedOut
+from castore.runs import limits
+from castore.runs.limits import Place
+from castore.runs.replay.calls import Call
+from castore.runs.replay.run import pausing
+from castore.system import clock, shelter
+from castore.units import show_duration
+
+_REPLAY_S = 0.0002  # about what a resume costs for each record
+
+
+def place_for(call: Call) -> Place | None:
+    return Place(call.run.root, call.spec.quota) if call.spec.quota and call.run.lease else None
+
+
+def try_for(call: Call, place: Place, waited_s: float) -> float:
+    """Zero once the step may start; else how long to wait. Parks rather than waste a worker."""
+    run = call.run
+    run.with_log(lambda log: log.refresh())
+    stops = run.fatal or run.interruption or pausing.is_set() or run.state.status != "running"
+    if stops or run.is_overdue or (run.state.unwind and call.is_cancellable):
+        call.is_queueing = False
+        return 0.0  # `start` turns it away
+    call.is_queueing = bool(wait_s := place.take())
+    is_brief = waited_s + wait_s <= limits.POLL_S + _REPLAY_S * len(run.recorded)
+    is_working = any(not other.is_queueing for other in list(run.in_flight.values()))
+    if not wait_s or is_brief or is_working or run.waits_in_place:
+        return min(wait_s, 0.25)
+    run.paused, run.blocked_by = True, place.quota
+    raise call.scope.park(call.caller)
+
+
+def wait_for(call: Call, place: Place) -> None:
+    waited_s = 0.0
+    while wait_s := try_for(call, place, waited_s):
+        clock.sleep(wait_s)
+        waited_s += wait_s
+
+
+async def await_for(call: Call, place: Place) -> None:
+    import asyncio
+
+    from castore.system.offloading import to_the_end
+
+    waited_s, queue = (
+        0.0,
+        call.run.queues.setdefault((asyncio.get_running_loop(), place.quota), asyncio.Lock()),
+    )
+    call.is_queueing = True
+    async with queue:  # so that only the first of many asks the disk
+        while wait_s := await to_the_end(try_for, call, place, waited_s):
+            await asyncio.sleep(wait_s)
+            waited_s += wait_s
+
+
+def _timed_out(call: Call) -> Exception:
+    error = TimedOut(
+        f"step {call.slot!r} took longer than {show_duration(call.spec.timeout_s or 0)}",
+        hint="catch TimedOut in the handler, or raise the step's timeout",
+    )
+    # Nobody knows whether a `once` step has had its effect, so the run may not go on.
+    return call.run.doom(error, call.slot) if call.spec.once else error
+
+
+def within_time(call: Call, work: Callable[[], Any], place: Place | None) -> Any:
+    """Sync work can't be stopped, so it has a thread. If it is late it runs on, in its place."""
+    assert call.spec.timeout_s is not None
+    context = contextvars.copy_context()
+    kept = place.hand_over() if place else None
+
+    def run() -> Any:
+        try:
+            return context.run(work)
+        finally:
+            if kept and is_late:
+                kept.release()
+
+    is_late = False
+    job = shelter.start(run)
+    try:
+        job.over.acquire(True, min(call.spec.timeout_s, 10**6))
+    finally:
+        if kept and place and job.ended:
+            kept.hand_over(place)
+        is_late = not job.ended
+    if is_late:
+        raise _timed_out(call)
+    return job.outcome()
+
+
+async def awaited_in_time(call: Call, work: Awaitable[Any], place: Place | None) -> Any:
+    """Async work is cancelled. Whatever it does about that, it is not waited for."""
+    import asyncio
+
+    task = asyncio.ensure_future(work)
+    try:
+        await asyncio.wait([task], timeout=call.spec.timeout_s)
+    except asyncio.CancelledError:
+        task.cancel()
+        await asyncio.wait([task], timeout=call.spec.timeout_s)
+        raise
+    finally:
+        if is_late := not task.done():
+            kept = place and place.hand_over()
+            task.add_done_callback(
+                lambda _: (kept and kept.release(), task.cancelled() or task.exception())
+            )
+            task.cancel()
+    if is_late:
+        raise _timed_out(call)
+    return task.result()

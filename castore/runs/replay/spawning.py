@@ -1,0 +1,57 @@
+"""Staging a child, and sending a message, from a run. Each is a step, so it happens once."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+from blake3 import blake3
+
+from castore.runs.lifecycle import staging
+from castore.runs.lifecycle.staging import Request
+from castore.runs.options import Options
+from castore.runs.replay import execution, position, steps
+from castore.runs.replay.calls import Call, Spec
+from castore.runs.replay.run import SEND, SPAWN
+
+_STEM_CHARS = 1000
+
+
+def spawn(target: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> str:
+    """Returns the child's name. That is fixed by its slot, so staging it again does nothing."""
+    scope, options = position.handler_scope("spawn()"), Options.of(target)
+    run = scope.run
+    handler, arguments = staging.bind(options.target, args, kwargs)
+    if not isinstance(options.target, str):
+        run.spawned[handler.path] = handler
+    spec = Spec(SPAWN + handler.path, defaults=steps.defaults_of(handler._signature))
+    call = Call(scope, spec, arguments.values, {})
+
+    def stage() -> str:
+        mark = blake3(f"{run.key}\n{call.slot}".encode()).hexdigest(6)
+        call.record.child = name = f"{run.name[:_STEM_CHARS]}/{handler.path}-{mark}"
+        # A child of the cleanup must not be cancelled for the cancel that it cleans up after.
+        chosen = options if call.is_cancellable else replace(options, detached=True)
+        Request(
+            run.root, name, handler, arguments, options=chosen, parent=(run.name, run.id)
+        ).stage()
+        return name
+
+    return str(execution.run_sync(call, stage))
+
+
+def sending_once(
+    thread: str, name: str, value: Any, id: str | None, send: Callable[[str | None], bool]
+) -> bool:
+    """Call `send` with the message's id. From a run it gets one that a resume would give it too."""
+    here = position.current.get()
+    if here is None or (here.step is not None and id is not None):
+        return send(id)
+    if here.step is None:
+        call = Call(here.scope, Spec(SEND + name), {"to": thread, "value": value, "id": id}, {})
+        return bool(
+            execution.run_sync(call, lambda: send(position.idempotency_key() if id is None else id))
+        )
+    if (step := here.scope.run.in_flight.get(here.step)) is None:  # a graph's node
+        return send(None)
+    step.sent += 1
+    return send(f"{position.idempotency_key()}-{step.sent}")

@@ -1,0 +1,147 @@
+"""A handle on one schedule."""
+
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
+from datetime import datetime
+from typing import Any, get_args
+
+import msgspec
+
+from castore import units
+from castore.errors import NotFound, UsageError
+from castore.runs.lifecycle.staging import Request
+from castore.runs.options import Target
+from castore.schedules import firing, table, timing
+from castore.schedules.table import Missed, Overlap, Plan, Progress, Row
+from castore.storage.root import Root
+from castore.system import clock, host
+from castore.text import choices_hint, is_utf8
+from castore.thread import Thread
+
+_WAIT_S = 60
+
+
+@dataclass(frozen=True)
+class ScheduleInfo:
+    """A snapshot of a schedule. `skipped` counts due times that were missed, or would overlap."""
+
+    name: str
+    path: str
+    cron: str | None
+    every_s: int | None
+    zone: str
+    missed: Missed
+    overlap: Overlap
+    paused: bool
+    next_due: datetime | None
+    last_thread: str | None
+    fired: int
+    skipped: int
+
+    @property
+    def when(self) -> str:
+        every = f"every {units.show_duration(self.every_s or 0)}"
+        return f"{self.cron} {self.zone}" if self.cron else every
+
+
+class Schedule:
+    """From `store.schedule`. Each firing is a thread named `NAME@DUE-TIME`."""
+
+    def __init__(self, root: Root, name: str) -> None:
+        if not isinstance(name, str) or not 0 < len(name) <= 500 or not is_utf8(name):
+            raise UsageError(
+                f"a schedule's name is text of 1 to 500 characters, not {name!r:.60}",
+                hint='name it as you would a thread, such as "nightly"',
+            )
+        self._root, self.name = root, name
+
+    def __repr__(self) -> str:
+        return f"<schedule {self.name!r} in {self._root.path}>"
+
+    def _set(
+        self,
+        target: Target,
+        args: Iterable[Any],
+        kwargs: Mapping[str, Any],
+        when: timing.Timing,
+        missed: Missed,
+        overlap: Overlap,
+    ) -> None:
+        for what, given, kind in (("missed", missed, Missed), ("overlap", overlap, Overlap)):
+            if given not in get_args(kind):
+                hint = f"use one of {', '.join(get_args(kind))}"
+                raise UsageError(f"{what} is {given!r:.60}", hint=hint)
+        if not isinstance(args, tuple | list) or not isinstance(kwargs, Mapping):
+            hint = "pass args=[...] as a list, and kwargs={...} as a dict"
+            raise UsageError(f"the arguments are {args!r:.40} and {kwargs!r:.40}", hint=hint)
+        request = Request.of(self._root, target, tuple(args), dict(kwargs), self.name)
+        if request.options.at_s is not None:
+            raise UsageError("a schedule's work can't have `at`", hint="use delay, or leave it out")
+        encoded = {key: (v.type, b"".join(v.segments())) for key, v in request.encoded.items()}
+        job = msgspec.to_builtins(request.job)
+        plan = Plan(when, missed, overlap, job, encoded, request.options.delay_s)
+        with table.changing(self._root, _WAIT_S) as rows:
+            row = rows.setdefault(self.name, Row(plan, Progress(clock.now())))
+            if row.plan.timing != when:
+                row.progress.until = max(row.progress.until, clock.now())
+            row.plan = plan
+
+    def _row(self, rows: table.Table) -> Row:
+        if self.name not in rows:
+            hint = choices_hint(self.name, rows, "`castore schedule list` shows them")
+            raise NotFound(f"there is no schedule {self.name!r}", hint=hint)
+        return rows[self.name]
+
+    @contextmanager
+    def _changing(self) -> Iterator[Row]:
+        self._row(table.read(self._root))
+        with table.changing(self._root, _WAIT_S) as rows:
+            yield self._row(rows)
+
+    def info(self) -> ScheduleInfo:
+        return describe(self.name, self._row(table.read(self._root)))
+
+    def pause(self) -> None:
+        with self._changing() as row:
+            row.progress.paused = True
+
+    def resume(self) -> None:
+        """Go on from now. What was due during the pause is not fired."""
+        with self._changing() as row:
+            if row.progress.paused:
+                row.progress.paused = False
+                row.progress.until = max(row.progress.until, clock.now())
+
+    def trigger(self) -> Thread:
+        """Fire it now, even if it is paused."""
+        with self._changing() as row:
+            when = f"{timing.stamp(clock.now())}-{host.token()[:6]}"
+            row.progress.last = firing.fire(self._root, self.name, row.plan, when)
+            row.progress.fired += 1
+        return Thread(self._root, row.progress.last)
+
+    def remove(self) -> bool:
+        """False if there was none. The threads that it has fired stay."""
+        if self.name not in table.read(self._root):
+            return False
+        with table.changing(self._root, _WAIT_S) as rows:
+            return rows.pop(self.name, None) is not None
+
+
+def describe(name: str, row: Row) -> ScheduleInfo:
+    plan, progress, due = row.plan, row.progress, firing.next_due(row)
+    return ScheduleInfo(
+        name=name,
+        path=plan.job["path"],
+        cron=plan.timing.cron,
+        every_s=plan.timing.every_s,
+        zone=plan.timing.zone,
+        missed=plan.missed,
+        overlap=plan.overlap,
+        paused=progress.paused,
+        next_due=None if due is None else units.moment(due),
+        last_thread=progress.last,
+        fired=progress.fired,
+        skipped=progress.skipped,
+    )

@@ -1,0 +1,83 @@
+"""A run's children, and what it waits for."""
+
+from collections.abc import Iterator
+
+from castore.schema import records as r
+from castore.storage import access, layout
+from castore.storage.log.manifest import Log
+from castore.storage.root import Root
+
+MISSING = "missing"
+ENDS = (*r.FINISHED, MISSING)
+
+
+def children_of(log: Log, *, this_round: bool = False) -> list[str]:
+    """Those that it has spawned, oldest first."""
+    steps = (each for each in log.records(log.state.job * this_round) if isinstance(each, r.Step))
+    return list(dict.fromkeys(each.child for each in steps if each.child is not None))
+
+
+def job_of(log: Log) -> r.Stage | None:
+    return log.get(log.state.job, r.Stage) if log.state.job else None
+
+
+def is_tied_to(log: Log, parent_id: str) -> bool:
+    """Whether it is unfinished, and is cancelled with that parent. A fork has no such children."""
+    job = job_of(log)
+    tied = job is not None and job.parent_id == parent_id and not job.detached
+    return tied and log.state.status not in r.FINISHED
+
+
+def descendants(root: Root, log: Log) -> list[str]:
+    """The unfinished runs that are cancelled with this one, leaves first."""
+    found: list[str] = []
+    todo = [(log.header.id, children_of(log))]
+
+    def look(child: Log) -> None:
+        job = job_of(child)
+        if job and job.parent_id == parent_id and not job.detached:
+            found.extend([child.name] if child.state.status not in r.FINISHED else [])
+            todo.append((child.header.id, children_of(child)))
+
+    for parent_id, names in todo:  # which grows meanwhile  # noqa: B007
+        for name in names:
+            access.visit(root, layout.impulse_of(name), look)
+    return found[::-1]
+
+
+def status_of(root: Root, name: str) -> str:
+    """As it is recorded. A glance that leaves the store's open threads as they are."""
+    return access.visit(root, layout.impulse_of(name), lambda log: log.state.status) or MISSING
+
+
+def open_waits(log: Log) -> Iterator[r.Ask]:
+    """The gates at which it waits for children or messages."""
+    asks = (log.get(at, r.Ask) for at in log.state.asked.values())
+    return (ask for ask in asks if ask.children or ask.messages)
+
+
+def can_go_on(root: Root, log: Log) -> bool:
+    """Whether a child has ended that a waiting run needs. This is read from the child itself."""
+    for ask in open_waits(log):
+        ended = (status_of(root, name) in ENDS for name in ask.children)
+        if ask.children and log.state.unwind > ask.at:
+            if not unwinding_first(root, log.header.id, ask):
+                return True
+        elif ask.children and (all if ask.every else any)(ended):
+            return True
+    return False
+
+
+def unwinding_first(root: Root, parent_id: str, ask: r.Ask) -> list[str]:
+    """A run that is to unwind lets the children that it waits for unwind first."""
+
+    def unwinds(log: Log) -> bool:
+        return bool(log.state.unwind) and is_tied_to(log, parent_id)
+
+    return [name for name in ask.children if access.visit(root, layout.impulse_of(name), unwinds)]
+
+
+def unmet(root: Root, after: list[str]) -> tuple[str, str] | None:
+    """The first thread in `after` that is not done or resolved, and what it is instead."""
+    statuses = ((name, status_of(root, name)) for name in after)
+    return next((each for each in statuses if each[1] not in ("done", "resolved")), None)
