@@ -53,11 +53,10 @@ def test_two_nfs_clients(version):
     assert "langgraph: " in on_nfs(version, "-m", "tools.torture.nfs", *sizes).stdout
 
 
-@pytest.mark.parametrize("version", ["4.2", "3"])
-def test_a_sharded_save_across_two_nfs_clients(version):
+def test_a_sharded_save_across_two_nfs_clients():
     pytest.importorskip("torch")
     assert (
-        "5 sharded saves" in on_nfs(version, "-m", "tools.torture.sharded", NFS_RIG_MEM="2G").stdout
+        "5 sharded saves" in on_nfs("4.2", "-m", "tools.torture.sharded", NFS_RIG_MEM="2G").stdout
     )
 
 

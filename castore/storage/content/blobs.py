@@ -45,16 +45,18 @@ def compress(data: Buffer) -> bytes:
     return _codecs.compressor.compress(data)
 
 
+def _repeats(planes: memoryview) -> bool:
+    """The first plane of weights is noise, or all zeros. In anything else, matches may pay."""
+    sample = planes[:_SAMPLE_BYTES]
+    return 100 < len(compress(sample)) < len(sample) // 4
+
+
 def streamed(data: memoryview, floating: bool) -> Iterator[bytes]:
     """A frame in parts, each made when it is asked for."""
-    compressor = zstandard.ZstdCompressor(level=3)
-    if floating:
-        quick, sample = (
-            zstandard.ZstdCompressor(compression_params=_FOR_FLOATS),
-            data[:_SAMPLE_BYTES],
-        )
-        if len(quick.compress(sample)) < 1.25 * len(compressor.compress(sample)) + 100:
-            compressor = quick  # the usual case: its rows do not repeat
+    if floating and not _repeats(data):
+        compressor = zstandard.ZstdCompressor(compression_params=_FOR_FLOATS)
+    else:
+        compressor = zstandard.ZstdCompressor(level=3)
     stream = compressor.compressobj(len(data))
     for start in range(0, len(data), _STREAMED_BYTES):
         yield stream.compress(data[start : start + _STREAMED_BYTES])
