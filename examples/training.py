@@ -20,6 +20,7 @@ EPOCHS = 30
 
 
 def train(root, name, signal_at=None, sent=signal.SIGKILL):
+    torch.set_num_threads(1)  # the model is too small to gain from more
     torch.manual_seed(0)
     inputs = torch.randn(600, 64)
     targets = inputs[:, :4].sum(1, keepdim=True).abs()

@@ -16,6 +16,7 @@ from castore.storage.root import Root
 from castore.storage.tree import survey
 from castore.system import fs, shelter
 from castore.threads import retention
+from castore.threads.kind import is_listed
 from castore.upkeep import pruning
 
 
@@ -55,7 +56,8 @@ def measure(root: Root, names: Sequence[str] | None, rules: pruning.Rules) -> Re
     def look(log: Log) -> tuple[Usage, list[_File], list[_File]]:
         blobs = _blobs(root, log.folder, log.blobs)
         rest = (log.folder.stat(name) for name in log.folder.names() if not layout.is_blobs(name))
-        usage = Usage(log.name, log.state.checkpoints, sum(each.st_size for each in rest if each))
+        listed = sum(map(is_listed, log.records()))
+        usage = Usage(log.name, listed, sum(each.st_size for each in rest if each))
         kept: Iterable[Record] = log.records()
         if planned.get(log.name) == "delete":
             kept, usage.reclaimable = (), usage.own

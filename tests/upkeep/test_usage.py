@@ -21,7 +21,9 @@ def test_own_shared_and_reclaimable_bytes(store, cli):
     for _ in range(3):
         store.thread("t").save({"base": base, "adapter": os.urandom(100_000)})
     store.thread("u").save({"base": base})
+    store.run(len, "", thread="run")
     found = usage(cli)
+    assert [found[name]["checkpoints"] for name in ("t", "run", None)] == [3, 2, 6]
     assert (found["t"]["own"], found["t"]["shared"]) == (about(300_000), about(500_000))
     assert (found[None]["shared"], found[None]["reclaimable"]) == (about(500_000), 0)
     assert "RECLAIMABLE" in cli("du").output

@@ -67,7 +67,7 @@ class Scratch:
 
     def _leave(self, _: object, error: BaseException | None, __: object) -> None:
         if self._files:
-            with suppress(OSError):
+            with suppress(OSError), self._files[_LOCK]:
                 self._remove(leaving_word=bool(error) and self._in_doubt)
 
     def _remove(self, leaving_word: bool) -> None:
