@@ -9,6 +9,7 @@ import weakref
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from functools import partial
+from operator import methodcaller
 from typing import TYPE_CHECKING, Self
 
 from castore.errors import Damaged
@@ -35,7 +36,9 @@ class _Exit:
         if scratch is None:
             return Scratch._leave
         leave = partial(Scratch._leave, scratch)
-        scratch._guard = weakref.ref(leave, partial(scratch._files.pop, _LOCK))
+        # All built-ins, as `File._close` is: Python drops a Ctrl-C that lands in such a callback.
+        closing = map(methodcaller("_close", None), scratch._locks)
+        scratch._guard = weakref.ref(leave, partial(next, closing))
         return leave
 
 
@@ -48,7 +51,7 @@ class Scratch:
         self.path = ""
         self.has_annexes = False  # which other NFS clients may have made
         self._root, self._impulse, self._before_opening = root, impulse, before_opening
-        self._files: dict[str, fs.File] = {}  # the lock, which closes with its last reference
+        self._locks: list[fs.File] = []  # one, once it is open
         self._guard: object = None
         self._written: set[str] = set()
         self._new: set[str] = set()  # of those, the ones that are not handed over yet
@@ -66,8 +69,8 @@ class Scratch:
         __exit__ = _Exit()
 
     def _leave(self, _: object, error: BaseException | None, __: object) -> None:
-        if self._files:
-            with suppress(OSError), self._files[_LOCK]:
+        if self._locks:
+            with suppress(OSError), self._locks[0]:
                 self._remove(leaving_word=bool(error) and self._in_doubt)
 
     def _remove(self, leaving_word: bool) -> None:
@@ -76,7 +79,7 @@ class Scratch:
         for entry in store.names(self.path, fresh=self.has_annexes):
             if entry != _LOCK:
                 pool.remove(self._root, store, f"{self.path}/{entry}")
-        self._files[_LOCK].close()  # first, or NFS would keep the file under another name
+        self._locks[0].close()  # first, or NFS would keep the file under another name
         if not leaving_word:
             store.unlink(f"{self.path}/{_LOCK}")
             store.rmdir(self.path)
@@ -87,7 +90,7 @@ class Scratch:
 
     def open(self) -> None:
         """Call this before `add`, and from one thread."""
-        if not self._files:
+        if not self._locks:
             shelter.call(self._open)
 
     def _open(self) -> None:
@@ -100,8 +103,8 @@ class Scratch:
             except FileNotFoundError:
                 root.restore_folders()
                 root.dir.mkdir(self.path)
-            self._files[_LOCK] = root.dir.open(f"{self.path}/{_LOCK}", fs.NEW)
-            self._files[_LOCK].lock()
+            self._locks.append(root.dir.open(f"{self.path}/{_LOCK}", fs.NEW))
+            self._locks[0].lock()
 
     def _path(self, digest: str) -> str:
         return f"{self.path}/{layout.blob(digest)}"
