@@ -38,9 +38,10 @@ SECTIONS = {
         "cat": "show",
         "report": "report",
     },
-    "Intervene": dict.fromkeys(
-        ["answer", "send", "retry", "resolve", "cancel", "fork"], "intervene"
-    ),
+    "Intervene": {
+        **dict.fromkeys(["answer", "send", "retry", "resolve", "cancel"], "intervene"),
+        "fork": "fork",
+    },
     "Keep": {
         "verify": "verify",
         "pin": "pin",
