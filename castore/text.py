@@ -55,10 +55,15 @@ def quoted(word: str) -> str:
     return shlex.quote(word)
 
 
-def command(verb: str, thread: str, *more: str) -> str:
-    """A command to suggest. `more` are its options, each with its value, already quoted."""
-    words = [*more, "--", quoted(thread)] if thread.startswith("-") else [quoted(thread), *more]
-    return " ".join(["castore", verb, *words])
+def command(verb: str, thread: str, *more: str, then: str | None = None) -> str:
+    """A command to suggest. `more` are its options, each with its value, already quoted.
+
+    `then` is a second argument, such as the name of a message.
+    """
+    arguments = [thread] if then is None else [thread, then]
+    typed = list(map(quoted, arguments))
+    dashed = any(each.startswith("-") for each in arguments)
+    return " ".join(["castore", verb, *([*more, "--", *typed] if dashed else [*typed, *more])])
 
 
 def _has_high(word: str) -> bool:
