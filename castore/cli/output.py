@@ -27,6 +27,9 @@ _COLOURS = {
     for status in statuses.split()
 }
 
+# A command, to the end of its arguments. What stands in their quotes is a name, and is left alone.
+_SUGGESTED = re.compile(r"""(^|`|again: )castore ([a-z](?:"'"|'[^']*'|[^`#'\n])*)""")
+
 
 def _colourful(stream: Any) -> bool:
     return bool(
@@ -56,13 +59,17 @@ def program(root: str | None) -> str:
     return f"{name} -C {quoted(root)}" if root else name
 
 
-def runnable(text: str) -> str:
-    """Make the commands that a hint suggests work as they are pasted."""
+def own_program() -> str:
+    """As `program`, for the store of the command that is running."""
     ctx = click.get_current_context(silent=True)
     top = ctx.find_root() if ctx else None
     typed = top and top.get_parameter_source("root") is click.core.ParameterSource.COMMANDLINE
-    start = program(top.params["root"] if top and typed else None)
-    return re.sub(r"(^|`|again: )castore (?=[a-z])", lambda m: f"{m[1]}{start} ", text)
+    return program(top.params["root"] if top and typed else None)
+
+
+def runnable(text: str) -> str:
+    """Make the commands that a hint suggests work as they are pasted."""
+    return _SUGGESTED.sub(lambda m: f"{m[1]}{own_program()} {m[2]}", text)
 
 
 def block(text: str, indent: str = "    ") -> list[str]:

@@ -1,5 +1,6 @@
 """`status` and `metrics`."""
 
+import shutil
 from collections.abc import Iterator
 
 import click
@@ -7,21 +8,38 @@ import click
 from castore import units
 from castore.cli import common, output
 from castore.cli.output import paint
+from castore.system import clock
 from castore.text import shorten
+from castore.views import commands, triage
 from castore.views.health import Health
+from castore.views.triage import Group, Stuck
+
+_SCREEN_LINES_MIN = 24
+_NAMED = 3
+_LINE_CHARS = 240
 
 
 @click.command()
+@click.option("--all", "everything", is_flag=True, help="List every stuck thread by itself.")
 @common.json_option
-def status(as_json: bool) -> None:
-    """Show the store's health, and how to move each stuck thread on."""
+def status(everything: bool, as_json: bool) -> None:
+    """Show the store's health, and how to move stuck threads on.
+
+    Stalls come first, in groups that have one cause.
+    """
     health = common.open_store().health()
-    output.say_json(health) if as_json else output.page(_lines(health))
+    if as_json:
+        output.say_json(health)
+    else:
+        summary, groups = list(_summary(health)), triage.groups(health.stuck)
+        screen = max(_SCREEN_LINES_MIN, shutil.get_terminal_size().lines)
+        each = (line for group in groups for stuck in group.members for line in _single(stuck))
+        output.page([*summary, *(each if everything else _fit(groups, screen - 1 - len(summary)))])
     if health.damaged:
         raise SystemExit(1)
 
 
-def _lines(health: Health) -> Iterator[str]:
+def _summary(health: Health) -> Iterator[str]:
     counts = [output.status(name, f"{n:,} {name}") for name, n in health.counts.items() if n]
     age_s = health.last_beat_age_s
     never = "never; run `castore beat` or `castore daemon`"
@@ -34,13 +52,54 @@ def _lines(health: Health) -> Iterator[str]:
             where = f", in step {oldest.step!r}" * bool(oldest.step)
             where += f", on {oldest.worker}" * bool(oldest.worker)
             age = units.show_duration(oldest.age_s)
-            yield paint(f"{label:<11}longest {oldest.thread!r}, for {age}{where}")
-    for each in health.stuck:
-        yield ""
-        cause, *more = (paint(shorten(line, 240)) for line in each.cause.split("\n")[:4])
-        yield f"{paint(each.thread, bold=True)}  {output.status(each.status)}  {cause}"
-        yield from (f"    {line}" for line in more)
-        yield f"    {paint(output.runnable(each.fix), 'cyan')}"
+            yield paint(f"{label:<11}longest {shorten(oldest.thread, 60)!r}, for {age}{where}")
+
+
+def _fit(groups: list[Group], room: int) -> Iterator[str]:
+    """As many groups as fit in `room` lines, and a count of the rest."""
+    for number, group in enumerate(groups):
+        lines = list(_single(group.members[0]) if len(group.members) == 1 else _several(group))
+        room -= len(lines)
+        if number and room < (0 if group is groups[-1] else 2):
+            left = triage.tally(groups[number:])
+            yield ""
+            yield f"… and {left}; `{output.runnable('castore status --all')}` lists them"
+            return
+        yield from lines
+
+
+def _single(stuck: Stuck) -> Iterator[str]:
+    cause, *more = (paint(shorten(line, _LINE_CHARS)) for line in stuck.cause.split("\n")[:4])
+    name = paint(shorten(stuck.thread, _LINE_CHARS), bold=True)
+    yield ""
+    yield f"{name}  {output.status(stuck.status)}  {cause}"
+    yield from (f"    {line}" for line in more)
+    yield _advice(_fix(stuck))
+
+
+def _several(group: Group) -> Iterator[str]:
+    members, since = group.members, group.members[0].since
+    age_s = max(0, clock.now() - since.timestamp()) if since else 0
+    title = output.status(group.status, f"{len(members):,} {group.status}")
+    names = ", ".join(shorten(each.thread, 30) for each in members[:_NAMED])
+    facts = [
+        names + f" and {len(members) - _NAMED:,} more" * (len(members) > _NAMED),
+        group.path + f", in {group.step}" * bool(group.step and group.kind == "stall"),
+        f"for up to {units.show_duration(age_s)}" * bool(since),
+    ]
+    yield ""
+    yield f"{title}  {paint(group.cause, bold=True)}"
+    yield f"    {paint('; '.join(filter(None, facts)))}"
+    together = group.command and commands.fix([group.command], output.own_program())
+    yield _advice(together or _fix(members[0]))
+
+
+def _fix(stuck: Stuck) -> str:
+    return commands.fix(stuck.commands, output.own_program()) or output.runnable(stuck.fix)
+
+
+def _advice(line: str) -> str:
+    return f"    {paint(line, 'cyan')}"
 
 
 @click.command()

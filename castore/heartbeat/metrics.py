@@ -38,6 +38,12 @@ class _StoreCollector(Collector):
         if now.last_beat:
             name = "castore_last_beat_timestamp_seconds"
             yield GaugeMetricFamily(name, "When the last beat began.", now.last_beat.timestamp())
+        for status, oldest in (("pending", now.oldest_pending), ("running", now.oldest_running)):
+            yield GaugeMetricFamily(
+                f"castore_oldest_{status}_age_seconds",
+                f"How long the oldest {status} run has been so; 0 if there is none.",
+                oldest.age_s if oldest else 0,
+            )
         attempts = CounterMetricFamily("castore_attempts", "Attempts by beats.", labels=["outcome"])
         for outcome in _OUTCOMES:
             attempts.add_metric([outcome], now.totals.get(f"attempts_{outcome}", 0))

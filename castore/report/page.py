@@ -11,9 +11,9 @@ from castore.storage import access
 from castore.storage.root import Root
 from castore.system import clock
 from castore.threads import forks, listing
-from castore.views import diagnosis
+from castore.views import diagnosis, triage
 from castore.views.diagnosis import ThreadInfo
-from castore.views.health import Health, Stuck, health
+from castore.views.health import Health, health
 
 _LISTED_MAX = 500
 _TIMELINES_MAX = 10
@@ -57,7 +57,7 @@ def render(root: Root, names: Sequence[str] = ()) -> str:
     body: list[Child] = [
         _summary(now),
         tag("h2", "Needs attention") if now.stuck else None,
-        [_stuck(each, by_name.get(each.thread), links) for each in now.stuck[:_LISTED_MAX]],
+        [_stuck(each, by_name, links) for each in triage.groups(now.stuck)[:_LISTED_MAX]],
         tag("h2", "Threads"),
         _threads([about for about, _ in threads], links),
         tag("h2", "Timelines") if chosen else None,
@@ -90,14 +90,20 @@ def _name(thread: str, links: dict[str, str]) -> Child:
     return tag("a", thread, href=f"#{links[thread]}") if thread in links else thread
 
 
-def _stuck(each: Stuck, about: ThreadInfo | None, links: dict[str, str]) -> Markup:
+def _stuck(group: triage.Group, by_name: dict[str, ThreadInfo], links: dict[str, str]) -> Markup:
+    """The oldest of a group in full, and the names of the others."""
+    each, *others = group.members
+    about = by_name.get(each.thread)
     trace = about.traceback if about else ""
+    alike = [[" ", _name(other.thread, links)] for other in others[:_LISTED_MAX]]
     return tag(
         "div",
         tag("h3", _name(each.thread, links), " ", badge(each.status)),
         tag("p", each.cause, [" in ", tag("code", about.step)] if about and about.step else None),
         tag("details", tag("summary", "traceback"), tag("pre", trace)) if trace else None,
         tag("p", tag("code", each.fix, class_="fix")),
+        tag("details", tag("summary", f"{len(others):,} more like it"), alike) if others else None,
+        tag("p", tag("code", group.command.line(), class_="fix")) if group.command else None,
         class_="card",
     )
 

@@ -3,7 +3,6 @@
 from dataclasses import dataclass, field
 from datetime import datetime
 from functools import partial
-from typing import Any
 
 from castore import units
 from castore.schema import records as r
@@ -12,8 +11,9 @@ from castore.storage import access, layout
 from castore.storage.log.manifest import Log
 from castore.storage.root import Root
 from castore.system import clock
-from castore.text import command, quoted, shorten
+from castore.text import shorten
 from castore.threads import claims, family
+from castore.views.commands import Command, fix
 
 _PAYLOAD_MAX_BYTES = 64 * 1024
 _DEPTH_MAX = 20
@@ -46,12 +46,22 @@ class ThreadInfo:
     parent: str | None = None
     priority: int = 0
     unread: dict[str, int] = field(default_factory=dict)
+    commands: list[Command] = field(default_factory=list)  # `fix` as data
+
+
+@dataclass(frozen=True)
+class _Diagnosis:
+    cause: str = ""
+    commands: list[Command] = field(default_factory=list)
+    step: str = ""
+    worker: str = ""
+    traceback: str = ""
 
 
 def info(root: Root, log: Log, depth: int = 0) -> ThreadInfo:
     """`depth` counts the parents whose cause is being looked for."""
     status = claims.status_of(log)
-    state = log.state
+    state, found = log.state, _diagnose(root, log, status, depth)
     job = log.get(state.job, r.Stage) if state.job else None
     target = root.dir.readlink(layout.name_link(log.impulse)) or ""
     return ThreadInfo(
@@ -72,53 +82,48 @@ def info(root: Root, log: Log, depth: int = 0) -> ThreadInfo:
         parent=job.parent if job else None,
         priority=job.priority if job else 0,
         unread=dict(state.unread),
-        **_diagnose(root, log, status, depth),
+        fix=fix(found.commands),
+        **vars(found),
     )
 
 
-def _diagnose(root: Root, log: Log, status: Status, depth: int) -> dict[str, Any]:
+def _diagnose(root: Root, log: Log, status: Status, depth: int) -> _Diagnosis:
     state, name = log.state, log.name
-    retry = command("retry", name) if state.job else command("resolve", name, "--why '<reason>'")
+    reason, beat = {"why": "reason"}, Command("beat", blanks={"app": "module"})
+    retry = Command("retry", name) if state.job else Command("resolve", name, blanks=reason)
     if status == "failed" and state.status == "running":
-        return {"cause": "its worker died", "fix": "castore beat --app '<module>'"}
+        return _Diagnosis("its worker died", [beat])
     if status == "unresolved":
-        cause = f"no handler is registered for {state.path!r}"
-        return {"cause": cause, "fix": "castore beat --app '<module>'"}
+        return _Diagnosis(f"no handler is registered for {state.path!r}", [beat])
     if status == "waiting":
         return _diagnose_wait(root, log, depth)
     if status == "pending":
         return _diagnose_pending(root, log)
     if status == "running":
-        return {"step": claims.step_under_way(log), "worker": state.worker}
+        return _Diagnosis(step=claims.step_under_way(log), worker=state.worker)
     if status == "aborted":
-        return {"cause": log.get(state.outcome, r.Aborted).why}
+        return _Diagnosis(log.get(state.outcome, r.Aborted).why)
     if status not in ("failed", "stalled", "held"):
-        return {}
+        return _Diagnosis()
     record = log.record_at(state.cause) if state.cause else None
     if isinstance(record, r.Fail):
         error = record.error
         cause = f"{error.type}: {error.message}" if error.message else error.type
-        where = {"step": record.step, "worker": record.worker, "traceback": error.traceback}
         if record.recorded and _was_dealt_with(log, record.step):
             why = "later steps have dealt with that failure; to try again, use a new thread"
-            retry = f"""{command("cancel", name, "--why '<reason>'")}  # {why}"""
+            retry = Command("cancel", name, blanks=reason, note=why)
         elif record.recorded:
-            retry = command("retry", name, f"--step {quoted(record.step)}")
-        return {"cause": cause, "fix": retry, **where}
+            retry = Command("retry", name, options={"step": record.step})
+        return _Diagnosis(cause, [retry], record.step, record.worker, error.traceback)
     if isinstance(record, r.Hold) and state.unsettled:
         slot = next(iter(state.unsettled))
-        step = f"--step {quoted(slot)}"
-        settle = command("resolve", name, step, "--value '<its result, as JSON>' --why '<reason>'")
-        again = command("retry", name, step)
-        return {
-            "cause": record.why,
-            "step": slot,
-            "fix": f"{settle}  # or, to run it again: {again}",
-        }
+        blanks = {"value": "its result, as JSON", **reason}
+        settle = Command("resolve", name, options={"step": slot}, blanks=blanks)
+        again = Command("retry", name, options={"step": slot}, note="or, to run it again")
+        return _Diagnosis(record.why, [settle, again], slot)
     if status == "held" and isinstance(record, r.Note | r.Stage):
-        why = "staged on hold" if isinstance(record, r.Stage) else record.why
-        return {"cause": why, "fix": retry}
-    return {"cause": _graph_error(root, log), "fix": retry}
+        return _Diagnosis("staged on hold" if isinstance(record, r.Stage) else record.why, [retry])
+    return _Diagnosis(_graph_error(root, log), [retry])
 
 
 def _was_dealt_with(log: Log, slot: str) -> bool:
@@ -142,22 +147,22 @@ def _graph_error(root: Root, log: Log) -> str:
     return shorten(cause, 4000)
 
 
-def _diagnose_wait(root: Root, log: Log, depth: int) -> dict[str, Any]:
+def _diagnose_wait(root: Root, log: Log, depth: int) -> _Diagnosis:
     state = log.state
     asked = [ask for ask in open_asks(log) if not ask.sleep]
     if asked:
-        gate = quoted(asked[0].slot)
-        fix = f"{command('answer', log.name, '--yes')} {gate}  # or --no, or --value"
+        note = "or --no, or --value"
+        answer = Command("answer", log.name, asked[0].slot, {"yes": True}, note=note)
         more = f" (and {len(asked) - 1} more)" if len(asked) > 1 else ""
-        return {"cause": f"asks {asked[0].name!r}{more}{_payload(log, asked[0])}", "fix": fix}
+        return _Diagnosis(f"asks {asked[0].name!r}{more}{_payload(log, asked[0])}", [answer])
     if waits := list(family.open_waits(log)):
         return _diagnose_family(root, log, waits, depth)
     if state.due is not None:
-        return {"cause": f"sleeps until {units.show_time(state.due)}"}
-    return {"cause": "interrupted: resume it through the graph"}
+        return _Diagnosis(f"sleeps until {units.show_time(state.due)}")
+    return _Diagnosis("interrupted: resume it through the graph")
 
 
-def _diagnose_family(root: Root, log: Log, waits: list[r.Ask], depth: int) -> dict[str, Any]:
+def _diagnose_family(root: Root, log: Log, waits: list[r.Ask], depth: int) -> _Diagnosis:
     """A child that needs a person is its parent's cause, however far down it is."""
     children = {name: family.status_of(root, name) for ask in waits for name in ask.children}
     left = {name: status for name, status in children.items() if status not in family.ENDS}
@@ -168,27 +173,27 @@ def _diagnose_family(root: Root, log: Log, waits: list[r.Ask], depth: int) -> di
             )
             if child and child.fix:
                 cause = f"waits for the child {name!r}, which is {child.status}: {child.cause}"
-                return {"cause": shorten(cause, 4000), "fix": child.fix}
+                return _Diagnosis(shorten(cause, 4000), child.commands)
     names = [name for ask in waits for name in ask.messages]
     wanted = [f"the message {name!r}" for name in names]
     if children:
         one = f"the child {next(iter(children))!r}"
         wanted.insert(0, one if len(children) == 1 else f"{len(left)} of {len(children)} children")
     until = "" if log.state.due is None else f", until {units.show_time(log.state.due)}"
-    fix = command("send", log.name, quoted(names[0]), "--value '<JSON>'") if names else ""
-    return {"cause": f"waits for {' or '.join(wanted)}{until}", "fix": fix}
+    send = [Command("send", log.name, name, blanks={"value": "JSON"}) for name in names[:1]]
+    return _Diagnosis(f"waits for {' or '.join(wanted)}{until}", send)
 
 
-def _diagnose_pending(root: Root, log: Log) -> dict[str, Any]:
+def _diagnose_pending(root: Root, log: Log) -> _Diagnosis:
     state, job = log.state, family.job_of(log)
     if unmet := family.unmet(root, job.after if job else []):
         name, status = unmet
-        fix = command("show", name) if status in (*_NEEDS_A_PERSON, "open") else ""
-        fix = command("cancel", log.name) if status in family.ENDS else fix
-        return {"cause": f"waits for {name!r}, which is {status}", "fix": fix}
+        show = [Command("show", name)] if status in (*_NEEDS_A_PERSON, "open") else []
+        cancel = [Command("cancel", log.name)] if status in family.ENDS else []
+        return _Diagnosis(f"waits for {name!r}, which is {status}", show + cancel)
     if state.due is not None and state.due > clock.now():
-        return {"cause": f"starts at {units.show_time(state.due)}"}
-    return {"cause": f"waits for the limit {state.limit.name!r}"} if state.limit else {}
+        return _Diagnosis(f"starts at {units.show_time(state.due)}")
+    return _Diagnosis(f"waits for the limit {state.limit.name!r}" if state.limit else "")
 
 
 def _payload(log: Log, ask: r.Ask) -> str:

@@ -17,19 +17,12 @@ from castore.storage.log.manifest import Log
 from castore.storage.root import Root
 from castore.storage.tree import survey
 from castore.system import clock
-from castore.text import command
 from castore.threads import claims
 from castore.views import diagnosis
+from castore.views.commands import Command, fix
+from castore.views.triage import Stuck
 
 _NEEDS_HELP = ("failed", "stalled", "held", "unresolved")
-
-
-@dataclass(frozen=True)
-class Stuck:
-    thread: str
-    status: str
-    cause: str
-    fix: str
 
 
 @dataclass(frozen=True)
@@ -115,15 +108,23 @@ def _stuck(root: Root, entries: list[Entry], statuses: dict[str, r.Status]) -> l
                 access.visit(root, entry.impulse, _check_resolution)
             if now in _NEEDS_HELP or (now == "waiting" and entry.state.asked):
                 about = access.visit(root, entry.impulse, lambda log: diagnosis.info(root, log))
-                found += (
-                    [Stuck(entry.name, now, about.cause, about.fix)] if about and about.fix else []
-                )
+                if about and about.commands:
+                    step = about.step or about.commands[0].argument or ""
+                    found.append(_stuck_at(entry, about.status, about.cause, about.commands, step))
             elif now == "pending" and (blocker := _blocker(root, entry, head, statuses)):
-                found.append(Stuck(entry.name, now, *blocker))
+                found.append(_stuck_at(entry, now, *blocker))
         except Error as error:
             shown = "damaged" if isinstance(error, Damaged) else now
             found.append(Stuck(entry.name, shown, error.message, error.hint))
     return found
+
+
+def _stuck_at(
+    entry: Entry, status: str, cause: str, commands: list[Command], step: str = ""
+) -> Stuck:
+    state = entry.state
+    since = units.moment(state.since or state.time)
+    return Stuck(entry.name, status, cause, fix(commands), state.path, step, since, commands)
 
 
 def _check_resolution(log: Log) -> None:
@@ -134,12 +135,12 @@ def _check_resolution(log: Log) -> None:
 
 def _blocker(
     root: Root, entry: Entry, head: Entry, statuses: dict[str, r.Status]
-) -> tuple[str, str] | None:
+) -> tuple[str, list[Command]] | None:
     """What a pending entry waits for, if that will not clear by itself."""
     if head is not entry and statuses[head.impulse] in ("stalled", "held", "unresolved"):
         cause = f"behind {head.name!r} in lane {entry.lane!r}, which is {statuses[head.impulse]}"
-        return cause, command("show", head.name)
+        return cause, [Command("show", head.name)]
     about = (
         access.visit(root, entry.impulse, partial(diagnosis.info, root)) if entry.after else None
     )
-    return (about.cause, about.fix) if about and about.fix else None
+    return (about.cause, about.commands) if about and about.commands else None
