@@ -96,6 +96,7 @@ class Ask(Call, tag="ask"):
 
 class Answer(Call, tag="answer"):
     by: str = ""
+    why: str = ""
     timed_out: bool = False
     cancelled: bool = False
     ends: dict[Count, str] = {}
@@ -106,6 +107,7 @@ class Message(Record, tag="message"):
     name: str
     id: str | None = None
     by: str = ""
+    why: str = ""
 
 
 class Chunks(Record, tag="chunks"):

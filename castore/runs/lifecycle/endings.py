@@ -9,7 +9,7 @@ from castore.schema import records as r
 from castore.storage.content.reading import Reader
 from castore.storage.log.manifest import Log
 from castore.storage.root import Root
-from castore.text import quoted
+from castore.text import command
 from castore.threads import family
 from castore.values import decoding
 from castore.views import diagnosis
@@ -24,10 +24,10 @@ def held(root: Root, log: Log) -> Held:
 def waiting(root: Root, log: Log) -> Waiting:
     questions = open_questions(root, log)
     if log.state.status == "waiting" and questions:
-        gate = f"{quoted(log.name)} {quoted(questions[0].id)}"
+        answer = command("answer", log.name, "--yes", then=questions[0].id)
         return Waiting(
             f"thread {log.name!r} is waiting for an answer to {questions[0].name!r}",
-            hint=f"`castore answer {gate} --yes`, or thread.answer(), then run it again",
+            hint=f"`{answer}`, or thread.answer(), then run it again",
             questions=questions,
         )
     if log.state.status == "waiting" and any(family.open_waits(log)):
