@@ -1,6 +1,6 @@
 """Bringing graph threads in from elsewhere. Repeating an import adds only what is new."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from datetime import datetime
 from typing import NamedTuple
@@ -49,11 +49,18 @@ def time_of(text: object) -> float:
 
 
 def import_threads(
-    root: Root, sources: Sequence[Source], progress: Callable[[int, int], object] | None
+    root: Root,
+    sources: Iterable[Source],
+    progress: Callable[[int, int], object] | None,
+    total: int | None = None,
 ) -> ImportReport:
-    report, total = ImportReport(), sum(len(source.keys) for source in sources)
+    """Given a `total` of checkpoints, it takes one source at a time."""
+    if total is None:
+        sources = list(sources)
+        total = sum(len(source.keys) for source in sources)
+    report, count = ImportReport(), total
     for source in sources:
-        job = _Import(root, source, report, lambda done: progress and progress(done, total))
+        job = _Import(root, source, report, lambda done: progress and progress(done, count))
         try:
             access.using(root, source.name, job.run)
             report.threads += 1

@@ -45,6 +45,7 @@ class Index(indexes.Index):
         super().__init__()
         self.nodes: dict[str, dict[str, int]] = {}
         self.heads: dict[str, str] = {}
+        self.aside: set[tuple[str, str]] = set()
         self.hidden: dict[tuple[str, str], int] = {}
         self.writes: dict[tuple[str, str], list[int]] = {}
 
@@ -57,7 +58,9 @@ class Index(indexes.Index):
             nodes = self.nodes.setdefault(record.ns, {})
             is_new = record.id not in nodes
             nodes[record.id] = record.at
-            if is_new:
+            if is_new and record.aside and record.ns in self.heads:
+                self.aside.add((record.ns, record.id))
+            elif is_new:
                 self.heads[record.ns] = record.id
 
 
@@ -65,8 +68,25 @@ def index(log: Log) -> Index:
     return indexes.current(log, Index)
 
 
+def in_order(log: Log) -> dict[str, dict[str, int]]:
+    """Each namespace's checkpoints and their offsets, oldest first and ending in the head.
+
+    That is the order of writing, and no clock's, except that a late one goes back by its id.
+    """
+    known, spaces = index(log), {}
+    for ns, nodes in list(known.nodes.items()):
+        offsets, ids = nodes.copy(), list[str]()
+        for id in offsets:
+            place = len(ids) - ((ns, id) in known.aside)
+            while (ns, id) in known.aside and place and ids[place - 1] > id:
+                place -= 1
+            ids.insert(place, id)
+        spaces[ns] = {id: offsets[id] for id in ids}
+    return spaces
+
+
 def node(log: Log, ns: str, id: str | None, *, hidden: bool = False) -> Node | None:
-    """A checkpoint by id, or the namespace's head: the last one put, whatever its id says."""
+    """A checkpoint by id, or the namespace's head: the last one put that did not come late."""
     state = log.state
     if state.shape != "graph":
         return None

@@ -15,8 +15,8 @@ from castore.threads.kind import Plan, notes_since
 def visible_nodes(log: Log) -> dict[str, list[Node]]:
     """Each namespace's checkpoints, oldest first, without their values."""
     return {
-        ns: [replace(log.get(at, Node), values={}) for at in list(nodes.values())]
-        for ns, nodes in list(lookup.index(log).nodes.items())
+        ns: [replace(log.get(at, Node), values={}) for at in nodes.values()]
+        for ns, nodes in lookup.in_order(log).items()
     }
 
 

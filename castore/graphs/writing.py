@@ -18,6 +18,7 @@ from castore.threads import claims
 R = TypeVar("R", Node, Writes)
 
 _INPUT = "__start__"
+_EDITS = ("update", "fork")
 _HINTS_MAX = 8
 
 
@@ -28,7 +29,8 @@ def new_node(
     counters = metadata.get("counters_since_delta_snapshot") or ()
     # A subgraph that starts anew for each task has that task's id in its namespace.
     under = (metadata.get("parents") or {}).get("") if ":" in ns else None
-    return Node(id, ns, parent or None, under, [c for c in counters if c not in present])
+    rebuilt, edit = [c for c in counters if c not in present], metadata.get("source") in _EDITS
+    return Node(id, ns, parent or None, under, rebuilt, edit=edit)
 
 
 def put_node(
@@ -66,11 +68,18 @@ def put_node(
         is_new = not record.ns and record.id > state.top
         first = None if is_new else lookup.node(log, record.ns, record.id)
         record.again, record.op = first is not None, first.op if first else 0
-        if record.ns or first:
+        record.aside = not (is_new or first) and _is_late(record, lookup.node(log, record.ns, None))
+        if record.ns or first or record.aside:
             return status.unmarked(record)
         return _marked(record, state, lookup.write_records(log, "", record.id))
 
     commit(root, log, decide, pack)
+
+
+def _is_late(record: Node, head: Node | None) -> bool:
+    """A cancelled run may still be writing after the next has begun. Ids come from clocks, so a
+    child of the head follows it whatever its id, and so does an edit."""
+    return bool(head and not record.edit and record.parent != head.id and record.id < head.id)
 
 
 def put_writes(root: Root, log: Log, record: Writes, encoded: Mapping[str, Encoded]) -> None:
@@ -98,6 +107,10 @@ def put_writes(root: Root, log: Log, record: Writes, encoded: Mapping[str, Encod
 def _marked(record: R, state: State, writes: Sequence[Writes]) -> R:
     """With the status that a root checkpoint's writes imply, unless a handler is in charge."""
     if state.job and (state.due is not None or state.status not in ("open", "waiting", "done")):
+        return status.unmarked(record)
+    # An edit of the state answers no question. It is a checkpoint, after a task's regular writes.
+    is_edit = record.edit if isinstance(record, Node) else min(record.values)[0] != "-"
+    if is_edit and state.job and state.status == "waiting":
         return status.unmarked(record)
     return status.mark_if_changed(record, state, lookup.implied(lookup.signals(writes)))
 

@@ -5,7 +5,7 @@ import os
 from collections.abc import AsyncIterator, Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from itertools import islice
-from typing import Any, Self, TypeVar
+from typing import TYPE_CHECKING, Any, Self, TypeVar
 
 from langchain_core.runnables import RunnableConfig
 from langgraph.checkpoint.base import (
@@ -14,13 +14,12 @@ from langgraph.checkpoint.base import (
     Checkpoint,
     CheckpointMetadata,
     CheckpointTuple,
-    DeltaChannelHistory,
     get_checkpoint_id,
 )
 from langgraph.checkpoint.serde.base import SerializerProtocol
 
 from castore.errors import Damaged, UsageError
-from castore.graphs import importing, lookup
+from castore.graphs import importing, lookup, ordering
 from castore.graphs.retention import keep_nodes, visible_nodes
 from castore.langgraph import copying, serializing
 from castore.langgraph.deletions import sightings
@@ -35,6 +34,9 @@ from castore.system.offloading import offload
 from castore.thread import PathLike
 from castore.threads import forks, listing, retention
 from castore.threads.kind import Plan
+
+if TYPE_CHECKING:  # LangGraph 1.0 has none
+    from langgraph.checkpoint.base import DeltaChannelHistory
 
 T = TypeVar("T")
 
@@ -121,14 +123,21 @@ class CastoreSaver(BaseCheckpointSaver[Any]):
         before: RunnableConfig | None = None,
         limit: int | None = None,
     ) -> Iterator[CheckpointTuple]:
+        """Newest first, across threads and namespaces too."""
         settings = (config or {}).get("configurable") or {}
-        named = settings.get("thread_id")
-        found = (
-            self._read(thread_id, lambda reader: self._listed(reader, thread_id, ns, id, filter))  # noqa: B023
-            for thread_id in (self._graph_threads() if named is None else [named])
-            for ns, id in self._read(thread_id, lambda reader: _ids(reader.log, settings, before))
-            or ()
-        )
+        named, ns, id = map(settings.get, ("thread_id", "checkpoint_ns", "checkpoint_id"))
+        wanted = ordering.Wanted(ns, id or None, get_checkpoint_id(before) if before else None)
+
+        def read(key: ordering.Key) -> CheckpointTuple | None:
+            thread_id = key.thread if named is None else named
+            return self._read(
+                thread_id, lambda reader: self._listed(reader, thread_id, key.ns, key.id, filter)
+            )
+
+        if named is None:
+            found = map(read, ordering.of_store(self._root, wanted))
+        else:
+            found = map(read, ordering.of_thread(self._root, str(named), wanted))
         yield from islice(
             (each for each in found if each), None if limit is None else max(0, limit)
         )
@@ -143,7 +152,7 @@ class CastoreSaver(BaseCheckpointSaver[Any]):
         node = lookup.node(reader.log, ns, id)
         if node and wanted:
             metadata = self._metadata(reader, node)
-            if any(metadata.get(key) != value for key, value in wanted.items()):
+            if any(_look_up(metadata, key) != value for key, value in wanted.items()):
                 return None
         return serializing.load_tuple(self.serde, reader, node, thread_id) if node else None
 
@@ -170,18 +179,17 @@ class CastoreSaver(BaseCheckpointSaver[Any]):
 
     def get_delta_channel_history(
         self, *, config: RunnableConfig, channels: Sequence[str]
-    ) -> Mapping[str, DeltaChannelHistory]:
+    ) -> "Mapping[str, DeltaChannelHistory]":
         """Reads only those channels' writes and seeds, not each ancestor's whole state."""
         thread_id, ns, id = serializing.address(config)
 
-        def read(reader: Reader) -> dict[str, DeltaChannelHistory]:
-            node, found = lookup.node(reader.log, ns, id), {}
+        def read(reader: Reader) -> "dict[str, DeltaChannelHistory]":
+            node = lookup.node(reader.log, ns, id)
+            found: dict[str, DeltaChannelHistory] = {}
             for channel, (seed, writes) in (
                 lookup.history(reader, node, channels).items() if node else ()
             ):
-                found[channel] = DeltaChannelHistory(
-                    writes=serializing.load_writes(self.serde, reader, writes)
-                )
+                found[channel] = {"writes": serializing.load_writes(self.serde, reader, writes)}
                 if seed:
                     found[channel]["seed"] = serializing.load(self.serde, reader, seed)
             return found
@@ -257,8 +265,8 @@ class CastoreSaver(BaseCheckpointSaver[Any]):
         if not isinstance(source, BaseCheckpointSaver):
             hint = "open the saver first; for a SQLite file, `castore import FILE` needs none"
             raise UsageError(f"{source!r:.80} is not a saver", hint=hint)
-        threads = copying.threads_of(source, self.serde, thread_ids)
-        return importing.import_threads(self._root, threads, progress)
+        threads = copying.Threads(source, self.serde, thread_ids)
+        return importing.import_threads(self._root, threads, progress, threads.total)
 
     async def aget_tuple(self, config: RunnableConfig) -> CheckpointTuple | None:
         return await offload(self.get_tuple, config)
@@ -296,7 +304,7 @@ class CastoreSaver(BaseCheckpointSaver[Any]):
 
     async def aget_delta_channel_history(
         self, *, config: RunnableConfig, channels: Sequence[str]
-    ) -> Mapping[str, DeltaChannelHistory]:
+    ) -> "Mapping[str, DeltaChannelHistory]":
         return await offload(self.get_delta_channel_history, config=config, channels=channels)
 
     async def adelete_thread(self, thread_id: str) -> None:
@@ -312,17 +320,9 @@ class CastoreSaver(BaseCheckpointSaver[Any]):
         await offload(self.prune, thread_ids, strategy=strategy)
 
 
-def _ids(
-    log: Log, settings: Mapping[str, Any], before: RunnableConfig | None
-) -> list[tuple[str, str]]:
-    """Newest first within each namespace, by the order of writing and not by any clock."""
-    spaces = {ns: list(nodes) for ns, nodes in list(lookup.index(log).nodes.items())}
-    limit, found = get_checkpoint_id(before) if before else None, []
-    for ns, ids in spaces.items():
-        if settings.get("checkpoint_ns") in (None, ns):
-            if limit:
-                ids = ids[: ids.index(limit)] if limit in ids else [id for id in ids if id < limit]
-            found += [
-                (ns, id) for id in reversed(ids) if settings.get("checkpoint_id") in (None, "", id)
-            ]
+def _look_up(metadata: Mapping[str, Any], key: str) -> Any:
+    """A key with dots is a path, as on SqliteSaver, unless the metadata has it as it is."""
+    found: Any = metadata
+    for part in [key] if key in metadata else key.split("."):
+        found = found.get(part) if isinstance(found, Mapping) else None
     return found

@@ -15,6 +15,8 @@ class Node(Record, tag="checkpoint"):
     rebuilt: list[str] = []
     again: bool = False
     hidden: bool = False
+    edit: bool = False  # made by `update_state`, or to replay from an earlier checkpoint
+    aside: bool = False  # it came late, and does not displace the head
 
 
 class Writes(Record, tag="writes"):
@@ -46,6 +48,11 @@ def fold(state: GraphState, record: Node | Writes, before: GraphState) -> None:
     if isinstance(record, Writes):
         if record.id in state.writes or record.id > state.top:
             own(state, before, "writes")[record.id] = [*state.writes.get(record.id, ()), record.at]
+        return
+    if record.aside and state.head and not record.hidden:
+        state.top = max(state.top, record.id)
+        state.writes = {id: at for id, at in state.writes.items() if id != record.id}
+        state.checkpoints += 1
         return
     known = record.id > state.top
     early = state.writes.get(record.id, [])

@@ -16,7 +16,7 @@ from langgraph.types import Command
 import castore
 from castore.langgraph import CastoreSaver
 from tests.helpers import manifest, needs_root, rows
-from tests.langgraph.test_saver import T, build
+from tests.langgraph.test_saver import T, build, chat
 
 
 def fill(saver):
@@ -135,3 +135,59 @@ def test_a_real_postgres_saver_can_be_copied(store):
                 )
         finally:
             control("stop", "-m", "immediate")
+
+
+class Capped(InMemorySaver):
+    """Lists newest first, and stops at a cap with no word."""
+
+    def __init__(self, cap, *, pages, lifts):
+        super().__init__()
+        self.cap, self.pages, self.lifts = cap, pages, lifts
+
+    def list(self, config, *, filter=None, before=None, limit=None):
+        found = super().list(config, before=before if self.pages else None)
+        found = sorted(found, key=lambda each: each.checkpoint["id"], reverse=True)
+        return iter(found[: limit if limit and self.lifts else self.cap])
+
+
+def talked(saver, turns):
+    for name, count in turns.items():
+        for _ in range(count):
+            chat(saver).invoke({"messages": ["hi"]}, {"configurable": {"thread_id": name}})
+    return saver
+
+
+def test_a_listing_that_is_capped_goes_on_from_its_oldest_checkpoint(store):
+    source = talked(Capped(4, pages=True, lifts=False), {"a": 1, "b": 3, "c": 1})
+    report = CastoreSaver(store).import_from(source)
+    assert (report.threads, report.checkpoints) == (3, 15)
+
+
+@pytest.mark.parametrize(
+    ("cap", "lifts", "turns", "names"),
+    [
+        (30, True, {"a": 1, "b": 10}, None),  # cut between two threads
+        (7, False, {"a": 2, "b": 1}, None),  # cut within a thread
+        (7, False, {"a": 3}, ["a"]),  # one thread is longer than the cap
+    ],
+)
+def test_an_import_that_a_cap_cut_short_is_an_error(store, cap, lifts, turns, names):
+    source = talked(Capped(cap, pages=False, lifts=lifts), turns)
+    with pytest.raises(castore.StorageError, match=f"short at {cap} checkpoints"):
+        CastoreSaver(store).import_from(source, names)
+
+
+def test_a_source_that_holds_a_listing_in_memory_is_read_in_pages(store, monkeypatch):
+    class Postgres(Capped):
+        __module__ = "langgraph.checkpoint.postgres"
+
+        def list(self, config, *, before=None, limit=None):
+            assert limit == 4
+            return super().list(config, before=before, limit=limit)
+
+    monkeypatch.setattr("castore.langgraph.copying._PAGE", 4)
+    source = talked(Postgres(0, pages=True, lifts=True), {"a": 3})
+    for copy in "bc":  # these have the same ids, so pages end among equals
+        source.storage[copy] = source.storage["a"]
+    report = CastoreSaver(store).import_from(source)
+    assert (report.threads, report.checkpoints) == (3, 27)
