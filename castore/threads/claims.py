@@ -14,7 +14,7 @@ from castore.storage.log.manifest import Log, Moved
 from castore.storage.root import Root
 from castore.storage.tree import creation
 from castore.system import clock, fs, shelter
-from castore.text import command, quoted
+from castore.text import command
 
 _POLL_S = 0.02
 
@@ -50,7 +50,7 @@ class Lease:
             file.close()
             raise Busy(
                 f"thread {log.name!r} is claimed by another worker",
-                hint=f"wait for it; if it is stuck, `castore retry --break {quoted(log.name)}`",
+                hint=f"wait for it; if it is stuck, `{command('retry --break', log.name)}`",
             )
         self._files["lock"] = file
 

@@ -22,8 +22,15 @@ from castore.threads import checkpoints, kinds, listing, saving
 
 
 def fork(
-    root: Root, log: Log, name: str, at: checkpoints.At, edits: Mapping[str, Any], label: str
+    root: Root,
+    log: Log,
+    name: str,
+    at: checkpoints.At,
+    edits: Mapping[str, Any],
+    label: str,
+    by: str | None = None,
 ) -> None:
+    who = storable(by or host.operator())
     encoded = saving.encode_state(edits, "set of edits")
     _check_policy(root, encoded, label)
     start = checkpoints.find(log, at)
@@ -36,12 +43,10 @@ def fork(
                 record = replace(record, seq=draft.header.seq, lane=None, after=[])
             copier.copy(status.unmarked(replace(record)), changed)
         # The last record dates the fork, so that retention does not take it for an old thread.
-        note = r.Forked(by=host.operator(), why=storable(f"forked from {log.name!r} at {start.op}"))
+        note = r.Forked(by=who, why=storable(f"forked from {log.name!r} at {start.op}"))
         draft.append(status.mark(note, draft.state, "hold") if draft.state.job else note)
 
-    origin = r.Origin(
-        storable(log.name), log.header.id, start.op, host.operator(), storable(label), [*encoded]
-    )
+    origin = r.Origin(storable(log.name), log.header.id, start.op, who, storable(label), [*encoded])
     _create(root, log, name, fill, origin)
 
 

@@ -15,7 +15,7 @@ from castore.storage.cache import Cache
 from castore.storage.log import lines
 from castore.storage.log.tip import Tip
 from castore.system import fs, locks, shelter
-from castore.text import quoted
+from castore.text import command
 
 R = TypeVar("R", bound=Record)
 
@@ -44,7 +44,7 @@ def may_land() -> Iterator[None]:
 def damaged(name: str, what: str) -> Damaged:
     return Damaged(
         f"thread {name!r} is damaged: {what}",
-        hint=f"`castore verify --repair {quoted(name)}` keeps every checkpoint that is whole",
+        hint=f"`{command('verify --repair', name)}` keeps every checkpoint that is whole",
     )
 
 
