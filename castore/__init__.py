@@ -56,6 +56,7 @@ if TYPE_CHECKING:
     from castore.schedule import Schedule, ScheduleInfo
     from castore.store import Store
     from castore.thread import Thread
+    from castore.threads.listing import Page
     from castore.threads.ranking import Best
     from castore.training.preemption import Preemption, preemption
     from castore.upkeep.backup import BackupReport
@@ -101,6 +102,7 @@ __all__ = [
     "NotFound",
     "Options",
     "Override",
+    "Page",
     "Preemption",
     "Question",
     "ReadOnly",
@@ -180,6 +182,7 @@ _HOMES = {
     "Schedule": "schedule",
     "ScheduleInfo": "schedule",
     "Thread": "thread",
+    "Page": "threads.listing",
     "Best": "threads.ranking",
     "Preemption": "training.preemption",
     "preemption": "training.preemption",

@@ -24,7 +24,9 @@ from castore.runs.replay.gates import UNSET
 from castore.storage import config
 from castore.storage.root import Root
 from castore.thread import PathLike, Thread
-from castore.threads import listing
+from castore.threads import labelling, listing
+from castore.threads.listing import Order, Page
+from castore.threads.query import Query, Statuses
 from castore.threads.ranking import Best
 from castore.training import background
 
@@ -42,7 +44,7 @@ if TYPE_CHECKING:
     from castore.views.health import Health
 
 T = TypeVar("T")
-Statuses = str | Iterable[str] | None
+Labels = Mapping[str, labelling.Text]
 
 
 class Store:
@@ -83,10 +85,31 @@ class Store:
         """
         return Thread(self._root, name, keep_last, keep_best)
 
-    def threads(self, *, status: Statuses = None, match: str | None = None) -> list[Thread]:
-        """The threads with that status, or one of those, whose name fits a shell pattern."""
-        found = listing.select(self._root, status, match, lambda log: log.name)
-        return [self.thread(name) for name in found]
+    def threads(
+        self,
+        *,
+        status: Statuses = None,
+        match: str | None = None,
+        prefix: str | None = None,
+        labels: Labels | None = None,
+        path: str | None = None,
+        cause: str | None = None,
+        order: Order = "name",
+        limit: int | None = None,
+        cursor: str | None = None,
+    ) -> Page[Thread]:
+        """A list of the threads that fit all that is given. `order="-updated"` is newest first.
+
+        `match` and `path` are shell patterns, for the thread's name and its handler's path. `cause`
+        is a part of why it is not going on. With a `limit`, the list's `cursor` asks for the next.
+        """
+        query = Query.of(status, match, prefix, labels, path, cause)
+        names = listing.page(
+            self._root, query, lambda log: log.name, order=order, limit=limit, cursor=cursor
+        )
+        found = Page(map(self.thread, names))
+        found.cursor = names.cursor
+        return found
 
     @overload
     def run(
@@ -236,12 +259,17 @@ class Store:
         break_claim: bool = False,
         why: str = "",
         by: str | None = None,
+        prefix: str | None = None,
+        labels: Labels | None = None,
+        path: str | None = None,
+        cause: str | None = None,
     ) -> list[Override]:
-        """`Thread.retry` for the threads that are named, have that status or fit that pattern."""
+        """`Thread.retry` for the threads that are named, or that are chosen as for `threads`."""
         action = partial(
             overrides.retry, self._root, step=step, break_claim=break_claim, by=by, why=why
         )
-        return batches.apply(self._root, threads, status, match, dry_run, action)
+        query = Query.of(status, match, prefix, labels, path, cause)
+        return batches.apply(self._root, threads, query, dry_run, action)
 
     def resolve(
         self,
@@ -254,10 +282,15 @@ class Store:
         step: str | None = None,
         why: str = "",
         by: str | None = None,
+        prefix: str | None = None,
+        labels: Labels | None = None,
+        path: str | None = None,
+        cause: str | None = None,
     ) -> list[Override]:
         """`Thread.resolve` for many, chosen as for `retry`."""
         action = partial(overrides.resolve, self._root, value=value, step=step, by=by, why=why)
-        return batches.apply(self._root, threads, status, match, dry_run, action)
+        query = Query.of(status, match, prefix, labels, path, cause)
+        return batches.apply(self._root, threads, query, dry_run, action)
 
     def cancel(
         self,
@@ -269,10 +302,15 @@ class Store:
         why: str = "",
         by: str | None = None,
         unwind: bool = False,
+        prefix: str | None = None,
+        labels: Labels | None = None,
+        path: str | None = None,
+        cause: str | None = None,
     ) -> list[Override]:
         """`Thread.cancel` for many, chosen as for `retry`."""
         action = partial(overrides.cancel, self._root, by=by, why=why, unwind=unwind)
-        return batches.apply(self._root, threads, status, match, dry_run, action)
+        query = Query.of(status, match, prefix, labels, path, cause)
+        return batches.apply(self._root, threads, query, dry_run, action)
 
     def health(self) -> "Health":
         from castore.views.health import health

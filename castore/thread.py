@@ -22,7 +22,7 @@ from castore.storage.log.manifest import Log
 from castore.storage.root import Root
 from castore.storage.tree import removal
 from castore.text import choices_hint
-from castore.threads import checkpoints, claims, files, forks, ranking, retention, saving
+from castore.threads import checkpoints, claims, files, forks, labelling, ranking, retention, saving
 from castore.threads.claims import Claim
 from castore.threads.kind import newest_first
 from castore.training import background as later
@@ -85,6 +85,16 @@ class Thread:
     @property
     def questions(self) -> list[Question]:
         return self._if_any(lambda log: open_questions(self._root, log), [])
+
+    @property
+    def labels(self) -> dict[str, str]:
+        return self._if_any(lambda log: dict(log.state.labels), {})
+
+    def label(self, /, **labels: labelling.Text | None) -> None:
+        """Set labels, by which `store.threads` finds it. None takes one away; others stay."""
+        changes = labelling.read_changes(labels)
+        later.wait(self._root, self.name)
+        labelling.label(self._root, self.name, changes)
 
     def info(self) -> ThreadInfo:
         return self._existing(lambda log: diagnosis.info(self._root, log))

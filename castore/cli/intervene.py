@@ -5,7 +5,7 @@ from typing import Any
 
 import click
 
-from castore.cli import common, output
+from castore.cli import choosing, common, output
 from castore.errors import UsageError
 from castore.runs.replay.gates import UNSET
 from castore.store import Store
@@ -21,8 +21,7 @@ def _many(function: Callable[..., None]) -> Callable[..., None]:
         common.json_option,
         common.dry_run_option,
         _by_option,
-        common.match_option,
-        common.status_option,
+        choosing.options,
         common.threads_argument,
     ):
         function = option(function)
@@ -32,8 +31,7 @@ def _many(function: Callable[..., None]) -> Callable[..., None]:
 def _report(
     store: Store, verb: str, threads: tuple[str, ...], as_json: bool, **options: Any
 ) -> None:
-    chosen = {"status": options.pop("statuses"), "threads": list(threads) or None}
-    results = getattr(store, verb)(**chosen, **options)
+    results = getattr(store, verb)(list(threads) or None, **choosing.given(options), **options)
     for each in results:
         if as_json:
             output.say_json(each)

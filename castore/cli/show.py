@@ -8,7 +8,7 @@ from typing import Any
 import click
 
 from castore import units
-from castore.cli import common, output
+from castore.cli import choosing, common, output
 from castore.cli.output import paint
 from castore.errors import Conflict, NotFound, UsageError
 from castore.graphs import lookup
@@ -54,6 +54,7 @@ def show(thread: str, at: str | None, everything: bool, as_json: bool) -> None:
         hidden = 0 if everything or as_json else max(0, len(keys) - _SHOWN_KEYS)
         kept = [*keys[: _SHOWN_KEYS // 4], *keys[_SHOWN_KEYS // 4 + hidden :]] if hidden else None
         about = asdict(diagnosis.info(root, log)) | {
+            "labels": log.state.labels,
             "origin": log.header.origin,
             "children": lineage.children(root, log),
             "questions": open_questions(root, log, as_json=True),
@@ -81,6 +82,7 @@ def _lines(found: dict[str, Any], everything: bool) -> Iterator[str]:
     facts = {
         "handler": found["path"],
         "folder": found["folder"],
+        "labels": choosing.show_labels(found["labels"]),
         "forked from": origin and f"{origin.thread!r} at {origin.op} {origin.label}".rstrip(),
         "parent": found["parent"],
         "priority": found["priority"],

@@ -1,19 +1,24 @@
 """`prune`, `rm`, `backup` and `import`."""
 
 from contextlib import suppress
+from functools import partial
+from typing import Any
 
 import click
 
 from castore import units
-from castore.cli import common, output
+from castore.cli import choosing, common, output
 from castore.cli.output import paint
 from castore.errors import Busy, Damaged
 from castore.graphs import importing
-from castore.storage import access, config
+from castore.runs.lifecycle.batches import require_choice
+from castore.storage import access, config, layout
 from castore.storage.log.manifest import Log
 from castore.storage.root import Root
-from castore.text import count, quoted
-from castore.threads import claims, forks
+from castore.storage.tree import removal
+from castore.text import command, count
+from castore.threads import claims, forks, listing
+from castore.threads.query import Query
 from castore.upkeep.pruning import Rules
 
 
@@ -75,9 +80,8 @@ def prune(
 
 
 @click.command()
-@click.argument(
-    "threads", metavar="THREAD...", nargs=-1, required=True, shell_complete=common.complete_thread
-)
+@common.threads_argument
+@choosing.options
 @click.option(
     "--forks", "with_forks", is_flag=True, help="And their forks, and the forks of those."
 )
@@ -85,25 +89,63 @@ def prune(
 @common.dry_run_option
 @common.json_option
 def rm(
-    threads: tuple[str, ...], with_forks: bool, force: bool, dry_run: bool, as_json: bool
+    threads: tuple[str, ...],
+    with_forks: bool,
+    force: bool,
+    dry_run: bool,
+    as_json: bool,
+    **options: Any,
 ) -> None:
     """Delete threads, and every byte that only they hold."""
     store = common.open_store()
     root = store._root
+    query, damaged = Query.of(**choosing.given(options)), list[str]()
     names = list(dict.fromkeys(threads))
+    if not names:
+        require_choice(query)
+        found = listing.find(root, query, lambda log: log.name, lambda _, e: damaged.append(str(e)))
+        names = list(found)
+    elif query:
+        names = [name for name in names if access.existing(root, name, partial(query.fits, root))]
+    chosen = set(names) if query else set()
     ids = [_check_removable(root, name, force) for name in names]
     for name in names if with_forks and "" in ids else ():
         access.existing(root, name, id)  # raises: the forks of a damaged thread can't be found
     for name in forks.descendants(root, set(ids)) if with_forks else ():
         _check_removable(root, name, force)
-        names += [name] * (name not in names)
+        names.append(name)
+    names = list(dict.fromkeys(names))
     for name in reversed(
         names
     ):  # forks first, so that they can still be found if this is cut short
-        if not dry_run:
+        if not dry_run and name not in chosen:
             store.thread(name).delete()
+        elif not dry_run and not _delete_if_it_fits(root, name, query, force):
+            continue
         text = f"{'would delete' if dry_run else 'deleted'} {name!r}"
         output.result(as_json, {"thread": name, "dry_run": dry_run}, text)
+    if not names and not as_json:
+        output.say("no thread fits")
+    _fail_on(damaged)
+
+
+def _delete_if_it_fits(root: Root, name: str, query: Query, force: bool) -> bool:
+    """A thread that was chosen as stalled, say, may have been retried since."""
+    impulse = layout.impulse_of(name)
+
+    def look(log: Log) -> tuple[str, int, int] | None:
+        read = (log.header.id, log.generation, log.end)
+        return read if query.fits(root, log) else None
+
+    def unchanged(log: Log) -> bool:
+        same = (log.header.id, log.generation, log.end) == seen
+        return same and (force or not claims.is_claimed(log))
+
+    while seen := access.visit(root, impulse, look):
+        _check_removable(root, name, force)
+        if access.retrying(root, name, lambda: removal.delete(root, impulse, unchanged)):
+            return True
+    return False
 
 
 def _check_removable(root: Root, name: str, force: bool) -> str:
@@ -113,7 +155,7 @@ def _check_removable(root: Root, name: str, force: bool) -> str:
         if not force and claims.is_claimed(log):
             raise Busy(
                 f"a worker has thread {name!r}",
-                hint=f"stop it first, or use `castore rm --force {quoted(name)}`",
+                hint=f"stop it first, or use `{command('rm --force', name)}`",
             )
         return log.header.id
 

@@ -1,6 +1,6 @@
 """`castore.options`: how one piece of work is to be run, beside what its handler says."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from datetime import datetime
 from typing import Any
@@ -10,6 +10,7 @@ from castore.errors import UsageError
 from castore.runs import limits
 from castore.runs.limits import Limit
 from castore.schema.records import Quota
+from castore.threads import labelling
 
 
 @dataclass(frozen=True)
@@ -43,11 +44,13 @@ def options(
     timeout: units.Duration | None = None,
     limit: Limit | None = None,
     detached: bool | None = None,
+    labels: Mapping[str, labelling.Text] | None = None,
 ) -> Options:
     """A handler or its path, with options for `stage`, `spawn`, `schedule` or `run`.
 
     A higher `priority` starts first. It starts no sooner than after `delay`, or `at` that time.
     `timeout` and `limit` replace the handler's. A `detached` child outlives its parent's cancel.
+    `labels` are given to the thread as the work is staged.
     """
     if not isinstance(target, str | Options) and not callable(target):
         raise UsageError(f"{target!r:.60} is not a handler", hint="pass a function, or a path")
@@ -70,6 +73,7 @@ def options(
         timeout_s=read_timeout(timeout) or found.timeout_s,
         quota=limits.quota_of(limit) or found.quota,
         detached=found.detached if detached is None else bool(detached),
+        labels=found.labels | ({} if labels is None else labelling.read(labels)),
     )
 
 

@@ -49,6 +49,10 @@ class Pin(Record, tag="pin"):
     target: Count | None = None
 
 
+class Label(Record, tag="label"):
+    labels: dict[str, str] = {}  # all that the thread has from here on
+
+
 class Break(Note, tag="break"):
     epoch: Count
 
@@ -80,6 +84,7 @@ class ThreadState(Struct, omit_defaults=True):
     size: Count = 0
     pruned_size: Count = 0
     epoch: Count = 0
+    labels: dict[str, str] = {}  # replaced as a whole, so that `is` tells a change
 
 
 def own(state: ThreadState, before: ThreadState, field: str) -> dict[str, Any]:
@@ -96,6 +101,8 @@ def fold(state: ThreadState, record: Record, before: ThreadState) -> None:
             own(state, before, "pins").pop(record.name, None)
         case Pin():
             own(state, before, "pins")[record.name] = record.target
+        case Label():
+            state.labels = record.labels
         case Break():
             state.epoch = record.epoch
         case Move():
@@ -106,4 +113,4 @@ def fold(state: ThreadState, record: Record, before: ThreadState) -> None:
             state.pruned_size = state.size
 
 
-RECORDS = (Header, Seal, Move, Pin, Break, Forked, Pruned, Repaired)
+RECORDS = (Header, Seal, Move, Pin, Label, Break, Forked, Pruned, Repaired)

@@ -4,12 +4,12 @@ from collections.abc import Callable
 from typing import Any
 
 from castore.schema import common, graph, plain, run
-from castore.schema.records import Move, Notified, Pruned, Record, Seal, State, Summary
+from castore.schema.records import Move, Notified, Pruned, Record, Seal, Stage, State, Summary
 
 _FOLDS: dict[type[Record], Callable[[State, Any, State], None]] = {
     kind: room.fold for room in (common, plain, run, graph) for kind in room.RECORDS
 }
-_UPKEEP = (Move, Pruned, Notified)  # these do not make a thread any younger
+_UPKEEP = (Move, Pruned, Notified, common.Label)  # these do not make a thread any younger
 
 
 def fold(state: State, record: Record, length: int, before: State) -> None:
@@ -24,4 +24,6 @@ def fold(state: State, record: Record, length: int, before: State) -> None:
         state.time = record.time
     if record.status:
         run.fold_status(state, record, record.status)
+    if type(record) is Stage and record.labels and not record.restart:
+        state.labels = state.labels | record.labels
     _FOLDS[kind](state, record, before)

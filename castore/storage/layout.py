@@ -12,6 +12,7 @@ from castore.system import host
 FORMAT = 2
 FEATURES: frozenset[str] = frozenset()  # that a header may ask its readers to know
 NAME_MAX_CHARS = 65_536
+SPELT_CHARS = 60  # of a name that takes a hash, so many show in its impulse
 OWN = "\0castore/"  # starts the names of the threads that castore keeps for itself
 
 BONDS = "bonds"
@@ -34,7 +35,11 @@ BELL = "signals/bell"
 QUARANTINE = "quarantine"
 LIMITS = "limits"
 DAEMONS = "daemons"
-FOLDERS = (AGENDA, STALLED, HISTORY, POOL, NAMES, LOCKS, TEMP, WRITING, SIGNALS)
+LABELS = "labels"
+LABELS_ANCHOR = "labels/anchor"
+LABELS_WHOLE = "labels/whole"
+CATALOG = "catalog"
+FOLDERS = (AGENDA, STALLED, HISTORY, POOL, NAMES, LOCKS, TEMP, WRITING, SIGNALS, LABELS)
 NAME_LOCKS = tuple(f"{LOCKS}/{number:02x}" for number in range(32))
 
 # In a thread's folder.
@@ -64,8 +69,12 @@ def impulse_of(name: str) -> str:
 def _escaped(name: str) -> str:
     if _PLAIN_NAME.fullmatch(name):
         return name
-    readable = re.sub(r"[^A-Za-z0-9_-]+", "_", name[:60]).lstrip("-") or "_"
-    return f"{readable}+{blake3(name.encode(errors='surrogatepass')).hexdigest(12)}"
+    return f"{spelling(name) or '_'}+{blake3(name.encode(errors='surrogatepass')).hexdigest(12)}"
+
+
+def spelling(name: str) -> str:
+    """How an impulse with a hash starts, if its name starts so."""
+    return re.sub(r"[^A-Za-z0-9_-]+", "_", name[:SPELT_CHARS]).lstrip("-")
 
 
 def is_own(name: str) -> bool:
@@ -141,6 +150,16 @@ def lane_lock(lane: str) -> str:
 
 def limit(name: str) -> str:
     return f"{LIMITS}/{impulse_of(name)}"
+
+
+def label_mark(key: str, value: str, impulse: str) -> Place:
+    """A label's folder has a number, as a beat's does. Two labels may share one."""
+    digest = blake3(f"{key}={value}".encode()).digest(7)
+    return Place(LABELS, int.from_bytes(digest, "big"), impulse)
+
+
+def unmarked(impulse: str) -> str:
+    return f"{TEMP}/{impulse}=unmarked"
 
 
 def temp(impulse: str, purpose: str) -> str:

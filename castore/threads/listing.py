@@ -1,70 +1,211 @@
-"""Choosing threads by status and name."""
+"""Finding the threads that fit a query, in order and in pages.
 
-from collections.abc import Callable, Iterable, Iterator
-from fnmatch import fnmatchcase
-from typing import TypeVar
+The label index, the tree and the catalog only narrow the search and put it in order. Whether a
+thread fits is always decided by its manifest.
+"""
+
+import base64
+import heapq
+import warnings
+from bisect import bisect_right
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from itertools import islice
+from typing import Literal, TypeVar
+
+import msgspec
 
 from castore.errors import Damaged, Error, UsageError
 from castore.schema import records as r
-from castore.storage import access, layout
+from castore.storage import access, config, label_index, layout
 from castore.storage.log.manifest import Log
 from castore.storage.root import Root
 from castore.storage.tree import survey
 from castore.system import shelter
 from castore.text import choices_hint
-from castore.threads import claims
+from castore.threads import catalog
+from castore.threads.catalog import Row
+from castore.threads.query import Query, Statuses
+
+__all__ = ["ORDERS", "Order", "Page", "Query", "find", "page", "select"]
 
 T = TypeVar("T")
+Order = Literal["name", "updated", "-updated", "created", "-created"]
+OnDamage = Callable[[str, Damaged], object]
+_Key = tuple[float, int, str]  # where a thread stands: a time, its number and its impulse
 
 _AT_REST = {"open", *r.FINISHED}
+_KEYS: dict[str, Callable[[str, Row], _Key]] = {
+    "name": lambda impulse, row: (0.0, 0, impulse),
+    "updated": lambda impulse, row: (row.updated, row.seq, impulse),
+    "-updated": lambda impulse, row: (-row.updated, -row.seq, impulse),
+    "created": lambda impulse, row: (row.created, row.seq, impulse),
+    "-created": lambda impulse, row: (-row.created, -row.seq, impulse),
+}
+ORDERS = tuple(_KEYS)
 
 
-def statuses(given: str | Iterable[str] | None) -> set[str]:
-    wanted = set(r.STATUSES if given is None else [given] if isinstance(given, str) else given)
-    for unknown in wanted - set(r.STATUSES):
-        hint = choices_hint(str(unknown), r.STATUSES, f"use one of {', '.join(r.STATUSES)}")
-        raise UsageError(f"{unknown!r} is not a status", hint=hint)
-    return wanted
+class Page(list[T]):
+    """A list of threads. If more follow, `cursor` asks for them; on the last page it is None."""
+
+    cursor: str | None = None
 
 
 def select(
     root: Root,
-    given: str | Iterable[str] | None,
+    given: Statuses,
     match: str | None,
     describe: Callable[[Log], T],
-    on_damage: Callable[[str, Damaged], object] | None = None,
+    on_damage: OnDamage | None = None,
+) -> Iterator[T]:
+    """`find`, by status and name."""
+    return find(root, Query.of(given, match), describe, on_damage)
+
+
+def find(
+    root: Root, query: Query, describe: Callable[[Log], T], on_damage: OnDamage | None = None
 ) -> Iterator[T]:
     """Describe each thread that fits. A damaged one is skipped, with a warning by default."""
-    wanted = statuses(given)
+    on_damage = on_damage or _warn
+    keys = _by_name(_candidates(root, query, on_damage), None)
+    for _, found in _read(root, query, keys, describe, on_damage, None):
+        yield found
 
-    def look(log: Log) -> list[T]:
-        fits = not layout.is_own(log.name) and (match is None or fnmatchcase(log.name, match))
-        return [describe(log)] if fits and claims.status_of(log) in wanted else []
 
+def page(
+    root: Root,
+    query: Query,
+    describe: Callable[[Log], T],
+    *,
+    order: str = "name",
+    limit: int | None = None,
+    cursor: str | None = None,
+    on_damage: OnDamage | None = None,
+    recent: bool = False,
+) -> Page[T]:
+    """As `find`, in an order, and from where an earlier page ended.
+
+    With `recent`, the catalog is taken as it was last refreshed.
+    """
+    if order not in ORDERS:
+        hint = choices_hint(str(order), ORDERS, f"use one of {', '.join(ORDERS)}")
+        raise UsageError(f"{order!r:.60} is not an order", hint=hint)
+    limit = None if limit is None else config.positive(limit, "limit")
+    after, on_damage = _read_cursor(cursor, order), on_damage or _warn
+    sifts = limit and (query.status is not None or query.path is not None or query.match)
+    if order == "name" and not sifts:
+        keys = _by_name(_candidates(root, query, on_damage), after)
+    else:
+        keys = _by_rows(_rows(root, query, on_damage, recent), query, order, after)
+    ahead = limit and limit + 1  # one more says whether there is a next page
+    found = list(_read(root, query, keys, describe, on_damage, ahead))
+    result = Page(described for _, described in found[:limit])
+    if limit and len(found) > limit:
+        text = base64.urlsafe_b64encode(msgspec.json.encode((order, found[limit - 1][0])))
+        result.cursor = text.decode().rstrip("=")
+    return result
+
+
+def _read_cursor(cursor: str | None, order: str) -> _Key | None:
+    if cursor is None:
+        return None
+    try:
+        text = base64.urlsafe_b64decode(f"{cursor[:1000]}==")
+        made_for, key = msgspec.json.decode(text, type=tuple[str, _Key])
+    except (ValueError, TypeError, msgspec.DecodeError):
+        hint = "pass the previous page's cursor as it is, or None for the first page"
+        raise UsageError(f"{cursor!r:.60} is not a cursor", hint=hint) from None
+    if made_for != order:
+        hint = "ask for every page in the same order"
+        raise UsageError(f"that cursor is for the order {made_for!r:.20}", hint=hint)
+    return key
+
+
+def _candidates(root: Root, query: Query, on_damage: OnDamage) -> list[str]:
+    impulses: Iterable[str]
     with root.explained():
-        if wanted & _AT_REST:
+        if query.labels:
+            hurt: dict[str, Damaged] = {}
+            impulses = label_index.candidates(root, query.labels, hurt.__setitem__)
+            _report(query, hurt, on_damage)
+        elif _is_in_flight(query):
+            impulses = {place.impulse for place in survey.places(root)}
+        else:
             impulses = survey.impulses(root)
-        else:  # no other status can be in history
-            impulses = sorted({place.impulse for place in survey.places(root)})
+    named = query.prefix or query.match is not None
+    return sorted(filter(query.may_fit_impulse, impulses) if named else impulses)
 
-    def visits() -> Iterator[tuple[str, list[T] | Error]]:
-        for impulse in impulses:
-            if match is None or "+" in impulse or fnmatchcase(impulse, match):
-                try:
-                    yield impulse, access.visit(root, impulse, look) or []
-                except Error as error:
-                    yield impulse, error
 
-    for impulse, found in shelter.in_batches(visits()):
+def _is_in_flight(query: Query) -> bool:
+    """No other status than those at rest can be in history."""
+    return query.status is not None and not query.status & _AT_REST
+
+
+def _report(query: Query, hurt: Mapping[str, Damaged], on_damage: OnDamage) -> None:
+    for impulse in filter(query.may_fit_impulse, hurt):
+        on_damage(impulse, hurt[impulse])
+
+
+def _rows(root: Root, query: Query, on_damage: OnDamage, recent: bool) -> Mapping[str, Row]:
+    hurt: Mapping[str, Damaged]
+    rows: Mapping[str, Row]
+    if query.labels or (not recent and (query.prefix or _is_in_flight(query))):
+        rows, hurt = catalog.look_up(root, _candidates(root, query, on_damage))
+    else:
+        if not recent:
+            catalog.refresh(root)
+        rows, hurt = catalog.rows(root), catalog.damaged(root)
+        if query.prefix or query.match is not None:
+            rows = {each: rows[each] for each in filter(query.may_fit_impulse, rows)}
+    _report(query, hurt, on_damage)
+    return rows
+
+
+def _by_name(impulses: list[str], after: _Key | None) -> Iterator[_Key]:
+    start = bisect_right(impulses, after[2]) if after else 0
+    return ((0.0, 0, impulse) for impulse in islice(impulses, start, None))
+
+
+def _by_rows(
+    rows: Mapping[str, Row], query: Query, order: str, after: _Key | None
+) -> Iterator[_Key]:
+    key_of = _KEYS[order]
+    heap = [key_of(*each) for each in rows.items() if query.may_fit_row(*each)]
+    heap = [key for key in heap if key > after] if after else heap
+    heapq.heapify(heap)
+    return (heapq.heappop(heap) for _ in range(len(heap)))
+
+
+def _read(
+    root: Root,
+    query: Query,
+    keys: Iterator[_Key],
+    describe: Callable[[Log], T],
+    on_damage: OnDamage,
+    most: int | None,
+) -> Iterator[tuple[_Key, T]]:
+    def look(log: Log) -> list[T]:
+        return [describe(log)] if not layout.is_own(log.name) and query.fits(root, log) else []
+
+    def visits() -> Iterator[tuple[_Key, list[T] | Error]]:
+        count = 0
+        for key in keys:
+            try:
+                found = access.visit(root, key[2], look) or []
+            except Error as error:
+                yield key, error
+                continue
+            yield key, found
+            if (count := count + len(found)) == most:
+                return
+
+    for key, found in shelter.in_batches(visits()):
         if isinstance(found, Damaged):
-            (on_damage or _warn)(impulse, found)
+            on_damage(key[2], found)
         elif isinstance(found, Error):
             raise found
-        else:
-            yield from found
+        elif found:
+            yield key, found[0]
 
 
 def _warn(impulse: str, error: Damaged) -> None:
-    import warnings
-
-    warnings.warn(str(error), RuntimeWarning, stacklevel=4)
+    warnings.warn(str(error), RuntimeWarning, stacklevel=5)

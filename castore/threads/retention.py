@@ -7,6 +7,7 @@ from functools import partial
 from castore.errors import Error
 from castore.schema import records as r
 from castore.schema import status
+from castore.schema.common import Label
 from castore.schema.records import Record, State
 from castore.storage import access, layout
 from castore.storage.log import generations
@@ -51,6 +52,8 @@ def apply(root: Root, name: str, plan: Callable[[Log], Plan], why: str, *, wait:
 
 def _fill(root: Root, old: Log, records: Iterable[Record], why: str, draft: Draft) -> None:
     generations.copy_all(root, old, draft, records)
+    if draft.state.labels != old.state.labels:
+        draft.append(Label(old.state.labels))
     note = r.Pruned(by=host.operator(), why=why, op=old.state.op, path=old.state.path)
     draft.append(status.carry(note, old.state, draft.state))
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from castore.errors import Error
 from castore.runs.replay import caching
 from castore.schema import records as r
-from castore.storage import access, layout
+from castore.storage import access, label_index, layout
 from castore.storage.config import Config
 from castore.storage.content import pool
 from castore.storage.log.manifest import Log
@@ -126,10 +126,11 @@ def _prune_one(
 
 @shelter.sheltered
 def sweep(root: Root) -> None:
-    """Clear dead temporary files, pool entries that no thread uses, and empty history folders."""
+    """Clear dead temporary files, pool entries and marks that no thread uses, and empty folders."""
     with root.tidy_lock():
         sweeping.clear_temp(root)
         for name in root.dir.names(layout.POOL, fresh=True):
             pool.release(root, name)
+        label_index.sweep(root)
         for beat in survey.beats(root, layout.HISTORY):
             root.dir.rmdir(layout.Place(layout.HISTORY, beat, "").parent)

@@ -1,8 +1,7 @@
 """One override on many threads. A thread that refuses it does not stop the rest."""
 
-from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
-from fnmatch import fnmatchcase
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
 
 from castore.errors import Busy, Error, UsageError
 from castore.schema import records as r
@@ -11,6 +10,7 @@ from castore.storage.log.manifest import Log
 from castore.storage.root import Root
 from castore.threads import listing
 from castore.threads.claims import status_of
+from castore.threads.query import Query
 
 
 @dataclass(frozen=True)
@@ -25,23 +25,28 @@ class Override:
     busy: bool = False
 
 
+def require_choice(query: Query) -> None:
+    if not query:
+        hint = "name some, or choose by status, match, prefix, label, path or cause"
+        raise UsageError("no thread is chosen", hint=hint)
+
+
 def apply(
     root: Root,
     threads: Sequence[str] | None,
-    status: str | Iterable[str] | None,
-    match: str | None,
+    query: Query,
     dry_run: bool,
     action: Callable[[Log], str | None],
 ) -> list[Override]:
-    if threads is None and status is None and match is None:
-        raise UsageError("no thread is chosen", hint="name some, or choose by status or by match")
-    wanted = listing.statuses(status)
-    if threads is None:  # finished threads take no override, so a pattern passes over them
-        unfinished = wanted if status is not None else wanted - set(r.FINISHED)
-        threads = list(listing.select(root, unfinished, match, lambda log: log.name))
+    if threads is None:
+        require_choice(query)
+        chosen = query
+        if query.status is None:  # finished threads take no override, so the rest pass over them
+            chosen = replace(query, status=frozenset(r.STATUSES).difference(r.FINISHED))
+        threads = list(listing.find(root, chosen, lambda log: log.name))
 
     def once(log: Log) -> Override | None:
-        if status_of(log) not in wanted:
+        if not query.fits(root, log):
             return None
         step = None if dry_run else action(log)
         return Override(log.name, status_of(log), dry_run, step)
@@ -49,7 +54,7 @@ def apply(
     results = []
     for name in [threads] if isinstance(threads, str) else threads:
         try:
-            if fnmatchcase(name, match or "*") and (result := access.existing(root, name, once)):
+            if query.fits_name(name) and (result := access.existing(root, name, once)):
                 results.append(result)
         except Error as error:
             busy = isinstance(error, Busy)

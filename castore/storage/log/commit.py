@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import Any, TypeVar
 
 from castore.schema.records import Header, Record, Value
-from castore.storage import layout
+from castore.storage import label_index, layout
 from castore.storage.content.packing import Packer
 from castore.storage.content.scratch import Scratch
 from castore.storage.log import generations, grouping
@@ -61,7 +61,8 @@ def commit(
 
     Raises Moved, with nothing appended, if the caller must look the thread up and plan again.
     """
-    locks.require_none()
+    if not isinstance(log, Draft):
+        locks.require_none()
 
     def require_wanted() -> None:
         if _ask(log, decide) is None:
@@ -115,6 +116,7 @@ def _create(root: Root, log: Unborn, entry: Entry[Any]) -> None:
             raise _Declined
         if log.then:
             log.then(draft)
+        label_index.add(root, draft.impulse, draft.state.labels)
 
     made = creation.create(root, log.name, fill, staged=log.staged, in_order=log.in_order)
     if made is None:

@@ -7,7 +7,7 @@ from msgspec.structs import replace
 
 from castore.errors import Error
 from castore.schema.records import Header, Record, Seal, Summary, Value
-from castore.storage import layout
+from castore.storage import label_index, layout
 from castore.storage.content import blobs
 from castore.storage.content.scratch import Scratch
 from castore.storage.log.copying import Copier
@@ -71,6 +71,7 @@ def supersede(
         fill(draft)
         draft.file.sync()
         folder.sync()
+    label_index.add(root, old.impulse, draft.state.labels)  # a repair may bring old ones back
     seal(Seal(entry))  # the commit point: from here on, any lookup finishes the switch
     folder.link(entry, folder, layout.manifest(generation))
     root.logs.drop(old.impulse)

@@ -14,6 +14,7 @@ from msgspec.structs import replace
 
 from castore.errors import Error
 from castore.schema.records import Header, Record, Value
+from castore.storage import label_index
 from castore.storage.content.scratch import Scratch
 from castore.storage.log.manifest import Lock, Log, may_land
 from castore.storage.log.tip import Tip
@@ -115,6 +116,8 @@ class Group(Log):
             log.folder.sync("..")  # its maker may have died between the rename and the sync
             log.anchored = True
         data, tip = _lines(log.tip, self.tip, record)
+        if tip.state.labels is not self.state.labels:
+            label_index.add(self._root, log.impulse, tip.state.labels, self.state.labels)
         entry.scratch.hand_over(log)
         self._data.append(data)
         self._members[record.at], self.tip = (waiter, record, tip.end - record.at), tip
@@ -206,6 +209,8 @@ def append_at_once(root: Root, log: Log, entry: Entry[Any]) -> bool:
     if record is None:
         return False
     data, after = _lines(tip, tip, record)
+    if after.state.labels is not tip.state.labels:
+        return False
     then = [partial(entry.landed, (log.header, record))] if entry.landed else []
     if not log.write_at_once(tip, data, after, *then):
         return False
