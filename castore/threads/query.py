@@ -72,11 +72,13 @@ class Query:
         )
 
     def _fits_cause(self, root: Root, log: Log) -> bool:
-        """Anywhere in it. Only `*` is special, since errors are full of brackets."""
+        """A part of it, or with `*`, all of it. Errors are full of brackets, so those are plain."""
         from castore.views import diagnosis
 
         cause = diagnosis.info(root, log).cause
-        return bool(cause) and fnmatchcase(cause, re.sub(r"[?[]", r"[\g<0>]", f"*{self.cause}*"))
+        if "*" not in self.cause:
+            return self.cause in cause
+        return bool(cause) and fnmatchcase(cause, re.sub(r"[?[]", r"[\g<0>]", self.cause))
 
     def may_fit_impulse(self, impulse: str) -> bool:
         """As far as the folder's name can tell."""

@@ -292,7 +292,8 @@ def test_a_damaged_thread_is_warned_of_and_hides_no_other(store):
     [
         ({"path": "shop.*"}, "ab"),
         ({"cause": "[Errno 111]"}, "ac"),
-        ({"cause": "OSError*refused"}, "a"),
+        ({"cause": "OSError: [Errno *] refused"}, "a"),
+        ({"cause": "Errno*"}, ""),
         ({"labels": {"user": "bob"}}, "bc"),
         ({"labels": {"user": "bob"}, "path": "mail.send", "status": "stalled"}, "c"),
         ({"threads": ["a", "b"], "cause": "funds"}, "b"),
