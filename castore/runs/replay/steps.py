@@ -4,7 +4,7 @@ import functools
 import inspect
 import sys
 from collections.abc import Callable
-from typing import Any, TypeVar, cast, overload
+from typing import Any, TypeVar, overload
 
 from castore import units
 from castore.errors import Unstorable, UsageError
@@ -174,6 +174,15 @@ def _wrap(function: Callable[..., Any], spec: Spec) -> Callable[..., Any]:
         return execute(call, lambda: function(*args, **kwargs))
 
     if execute is run_async:
-        cast(Any, wrapper)._is_async = True
-        getattr(inspect, "markcoroutinefunction", id)(wrapper)
+        _mark_async(wrapper)
     return wrapper
+
+
+def _mark_async(function: Any) -> None:
+    """Frameworks ask `inspect`, and would call anything else from a thread."""
+    function._is_async = True
+    if sys.version_info >= (3, 12):
+        inspect.markcoroutinefunction(function)
+    else:  # there the flag only describes the code: an instruction makes the coroutine
+        code = function.__code__
+        function.__code__ = code.replace(co_flags=code.co_flags | inspect.CO_COROUTINE)

@@ -2,6 +2,7 @@
 
 import asyncio
 import functools
+import inspect
 import sys
 import threading
 
@@ -120,6 +121,11 @@ def test_async_work_behind_something_plain(store, work):
 
     assert both_times(store, job) == [4, 4]
     assert notes() == ["2"]
+
+
+def test_an_async_step_looks_async_to_a_framework():
+    assert inspect.iscoroutinefunction(plain_double)
+    assert not inspect.iscoroutinefunction(Shop.tip)
 
 
 async def first(results):
