@@ -12,6 +12,7 @@ from hypothesis import settings
 import castore
 from castore.cli.group import cli as root_command
 from castore.system import clock as real_clock
+from tests.helpers import notes, wait_for
 
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, max_examples=150
@@ -84,6 +85,21 @@ def app(tmp_path):
     yield write
     for name in written:
         sys.modules.pop(name, None)
+
+
+@pytest.fixture
+def start_daemon(spawn, store):
+    """Start a real daemon on the test's store. Its timer is too slow to hide a missed wake."""
+
+    def start(module, *options, interval="1h"):
+        with open(log := f"daemon-{next(_modules)}.log", "w") as file:
+            words = ["-m", "castore", "-C", "store", "daemon", "--app", module, "--workers", 2]
+            child = spawn(*words, "--interval", interval, *options, stderr=file)
+        child.log = log
+        wait_for(lambda: "watching" in "".join(notes(log)))
+        return child
+
+    return start
 
 
 @pytest.fixture

@@ -2,22 +2,27 @@
 
 import logging
 import signal
-from collections.abc import Iterator
-from concurrent.futures import Executor
-from contextlib import contextmanager
 
 import click
 
 from castore.cli import common, output
-from castore.errors import Error, UsageError
+from castore.errors import Error
+from castore.heartbeat import presence
 from castore.heartbeat.app import App
 from castore.heartbeat.beating import Heartbeat
+from castore.heartbeat.cluster import Cluster
+from castore.heartbeat.dispatching import GRACE_S
 from castore.heartbeat.ledger import describe
 from castore.heartbeat.workers import Workers
 from castore.storage.root import Root
 from castore.text import printable
 
-_GRACE_S = 30
+_concurrency_option = click.option(
+    "--concurrency",
+    type=click.IntRange(1, 100_000),
+    default=1,
+    help="Async handlers that each process runs at once. Default: 1.",
+)
 
 
 def _app(modules: tuple[str, ...]) -> App | None:
@@ -31,15 +36,17 @@ def _app(modules: tuple[str, ...]) -> App | None:
 @click.command()
 @common.app_option
 @click.option("--workers", type=click.IntRange(1, 1024), default=1, help="Processes. Default: 1.")
+@_concurrency_option
 @common.json_option
-def beat(apps: tuple[str, ...], workers: int, as_json: bool) -> None:
+def beat(apps: tuple[str, ...], workers: int, concurrency: int, as_json: bool) -> None:
     """Make one beat, and wait for what it starts. With no app, only tidy."""
-    root, pool = common.open_root(), Workers(workers)
+    root = common.open_root()
+    pool = Workers(root, workers, concurrency)
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
-        report = Heartbeat(root, _app(apps), pool).beat(waiting=True)
+        report = Heartbeat(root, _app(apps), pool).beat()
     finally:
-        pool.stop(_GRACE_S)
+        pool.stop(GRACE_S)
     output.result(as_json, report, f"beat {report.number}: {describe(report) or 'nothing to do'}")
     for problem in report.problems:
         output.complain(problem)
@@ -55,9 +62,13 @@ class _Formatter(logging.Formatter):
 @click.command()
 @common.app_option
 @click.option("--workers", type=click.IntRange(1, 1024), default=4, help="Processes. Default: 4.")
+@_concurrency_option
 @click.option("--interval", callback=common.duration, help="Between beats. Default: the config's.")
 @click.option(
-    "--grace", default="30s", callback=common.duration, help="For steps to end on SIGTERM."
+    "--grace",
+    default="30s",
+    callback=common.duration,
+    help="For a step to end after SIGTERM or a cancel.",
 )
 @click.option("--dask", metavar="ADDRESS", help="Run handlers on this Dask scheduler's workers.")
 @click.option("--metrics-port", type=click.IntRange(0, 65535), help="Serve Prometheus metrics.")
@@ -65,6 +76,7 @@ class _Formatter(logging.Formatter):
 def daemon(
     apps: tuple[str, ...],
     workers: int,
+    concurrency: int,
     interval: float | None,
     grace: float,
     dask: str | None,
@@ -82,14 +94,21 @@ def daemon(
     logger.propagate = False
     if metrics_port is not None:
         logger.info("metrics at %s", _serve_metrics(root, metrics_host, metrics_port))
-    with _dask(dask) if dask else Workers(workers) as executor:
-        loop = Daemon(root, app, executor, interval)
-        for number in (signal.SIGTERM, signal.SIGINT):
-            signal.signal(number, lambda *_: loop.stop())
-        loop.run()
-        logger.info("stopping")
-        if isinstance(executor, Workers):
-            executor.stop(grace, hurry=lambda: loop.stop_requests > 1)
+    crew = Cluster(root, dask) if dask else Workers(root, workers, concurrency)
+    loop = Daemon(root, app, crew, interval, grace)
+    for number in (signal.SIGTERM, signal.SIGINT):
+        signal.signal(number, lambda *_: loop.stop())
+    paths, modules = (app.paths(), app.modules()) if app else ([], [])
+    with presence.present(root, paths, modules, crew.count if app else 0):
+        try:
+            if app and isinstance(crew, Workers):
+                crew.warm_up(app)
+            loop.run()
+            logger.info("stopping")
+        finally:
+            crew.stop(grace, lambda: loop.stop_requests > 1) if isinstance(
+                crew, Workers
+            ) else crew.stop()
 
 
 def _serve_metrics(root: Root, host: str, port: int) -> str:
@@ -105,20 +124,3 @@ def _serve_metrics(root: Root, host: str, port: int) -> str:
             hint="choose another --metrics-port",
         ) from None
     return f"http://{host}:{server.server_port}/metrics"
-
-
-@contextmanager
-def _dask(address: str) -> Iterator[Executor]:
-    try:
-        from distributed import Client
-    except ImportError:
-        raise UsageError("--dask needs Dask", hint="install castore with [dask]") from None
-    try:
-        client = Client(address, set_as_default=False)
-    except (OSError, ValueError) as error:
-        raise Error(
-            f"can't reach a Dask scheduler at {address}: {error}",
-            hint="give the address that `dask scheduler` printed",
-        ) from None
-    with client:
-        yield client.get_executor(pure=False)

@@ -1,6 +1,6 @@
 """What is in flight, read from the live tree. History is never looked at."""
 
-from collections import deque
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 
@@ -13,6 +13,7 @@ from castore.storage.log.manifest import Log, damaged
 from castore.storage.root import Root
 from castore.storage.tree import duplicates, placement, survey
 from castore.system import shelter
+from castore.threads import claims, family
 
 
 @dataclass(slots=True)
@@ -27,6 +28,11 @@ class Entry:
     seq: int
     lane: str | None
     after: list[str]
+    priority: int
+    timeout_s: float | None
+    limit: r.Quota | None
+    awaits: list[list[str]]  # it can go on once the children in any of these lists have ended
+    lingers: bool  # whether it was ended from outside, and still has a worker in its lane
     settled: bool  # whether the tree matches the manifest
     has_resolution: bool
     stamp: tuple[str, int, int]  # the manifest's path, size and time
@@ -40,42 +46,38 @@ class Agenda:
         self.entries: dict[str, Entry] = {}
         self.strays: dict[str, list[Place]] = {}  # in the tree, but no thread has that name
         self.problems: dict[str, Error] = {}
+        self.on_change: Callable[[str], object] = lambda impulse: None
 
     @shelter.sheltered
     def scan(self) -> list[Entry]:
         """Every entry, in staging order."""
+        for _ in self.scanning():
+            pass
+        return sorted(self.entries.values(), key=lambda entry: entry.seq)
+
+    def scanning(self) -> Iterator[Entry | None]:
+        """Bring the entries up to date one at a time, so that the caller can do more between."""
+        known = {*self.entries, *self.strays, *self.problems}
         listed: dict[str, list[Place]] = {}
         for place in survey.places(self._root):
             listed.setdefault(place.impulse, []).append(place)
-        known, self.entries, self.strays, self.problems = self.entries, {}, {}, {}
+            yield None
         for impulse, places in listed.items():
-            entry = known.get(impulse)
-            if entry and entry.places == places and self._is_current(entry):
-                self.entries[impulse] = entry
-            else:
-                self.read(impulse, places)
-        return sorted(self.entries.values(), key=lambda entry: entry.seq)
-
-    def lanes(self) -> dict[str, deque[str]]:
-        """Each lane's unfinished entries in order, with those that can't be read."""
-        members = [
-            (entry.seq, entry.lane, impulse)
-            for impulse, entry in self.entries.items()
-            if entry.lane is not None and entry.state.status not in r.FINISHED
-        ]
-        for impulse in self.problems:
-            if (job := _salvage_job(self._root, impulse)) and job.lane is not None:
-                members.append((job.seq, job.lane, impulse))
-        lanes: dict[str, deque[str]] = {}
-        for _, lane, impulse in sorted(members):
-            lanes.setdefault(lane, deque()).append(impulse)
-        return lanes
+            entry = self.entries.get(impulse)
+            is_known = entry and set(entry.places) == set(places) and impulse not in self.problems
+            yield (
+                entry
+                if entry and is_known and self._is_current(entry)
+                else self.read(impulse, places)
+            )
+        for impulse in known - listed.keys():
+            yield self.moved(impulse)
 
     def _is_current(self, entry: Entry) -> bool:
-        folder, store = entry.places[0].path, self._root.dir
+        folder, store = entry.stamp[0].rpartition("/")[0], self._root.dir
         try:
             found = store.fresh_stat(entry.stamp[0])
-            if not found or (found.st_size, found.st_mtime_ns) != entry.stamp[1:]:
+            if entry.lingers or not found or (found.st_size, found.st_mtime_ns) != entry.stamp[1:]:
                 return False
             if store.network:
                 return entry.has_resolution == (layout.RESOLUTION in store.names(folder))
@@ -83,37 +85,63 @@ class Agenda:
         except OSError:
             return False
 
-    def read(self, impulse: str, places: list[Place]) -> Entry | None:
-        """Read one thread anew. If that fails it is left out, and noted in `problems`."""
-        self.entries.pop(impulse, None)
+    def read(self, impulse: str, places: list[Place] | None = None) -> Entry | None:
+        """Read one thread anew. If that fails it is left out, and noted in `problems`.
+
+        `places` are where a listing has it. Without them it is taken to be where it was,
+        and where its manifest says.
+        """
+        entry, problem = None, None
         try:
             entry = access.visit(self._root, impulse, lambda log: self._entry(log, places))
         except Error as error:
-            self.problems[impulse] = error
-            return None
-        if entry:
+            problem = error
+        for known in (self.entries, self.strays, self.problems):
+            known.pop(impulse, None)
+        if problem:
+            self.problems[impulse] = problem
+        elif entry and entry.places:
             self.entries[impulse] = entry
-        else:
+        elif places:
             self.strays[impulse] = places
+        self.on_change(impulse)
         return entry
 
-    def _entry(self, log: Log, places: list[Place]) -> Entry:
-        root, state = self._root, log.state
-        job = log.get(state.job, r.Stage) if state.job else None
+    def moved(self, impulse: str) -> Entry | None:
+        self.entries.pop(impulse, None)
+        return self.read(impulse)
+
+    def forget(self, impulse: str) -> None:
+        self.entries.pop(impulse, None)
+        self.on_change(impulse)
+
+    def act(self, entry: Entry, action: Callable[[Log], object]) -> Entry | None:
+        """Do something to one thread and read it again. Its trouble never stops the beat."""
+        try:
+            access.visit(self._root, entry.impulse, action)
+        except Error as error:
+            self.problems[entry.impulse] = error
+            return None
+        return self.read(entry.impulse, entry.places)
+
+    def _entry(self, log: Log, places: list[Place] | None) -> Entry:
+        root, state, job = self._root, log.state, family.job_of(log)
         target = root.dir.readlink(layout.name_link(log.impulse)) or ""
-        folder = layout.place_of(target, log.impulse) or places[0]
         home = Place(layout.HISTORY, log.header.beat, log.impulse)
-        if (
-            job
-            and state.status not in r.FINISHED
-            and duplicates.outranked(root, folder, [*places, home])
-        ):
-            raise damaged(log.name, "a newer copy of its folder is in the store")
+        folder = layout.place_of(target, log.impulse) or (places[0] if places else home)
         wanted = placement.wanted(folder, state)
+        if places is None:
+            before = self.entries[log.impulse].places if log.impulse in self.entries else []
+            found = dict.fromkeys([folder, wanted[1], *before])
+            places = [each for each in found if each and each.area != layout.HISTORY]
+        is_live = job and state.status not in r.FINISHED
+        if is_live and duplicates.outranked(root, folder, [*places, home]):
+            raise damaged(log.name, "a newer copy of its folder is in the store")
         files = log.folder.names()
         in_place = set(places) == {p for p in wanted if p and p.area != layout.HISTORY}
         diagnosed = (layout.DIAGNOSIS in files) == (state.shelf == "stalled")
-        manifest = f"{places[0].path}/{layout.manifest(log.generation)}"
+        manifest = f"{folder.path}/{layout.manifest(log.generation)}"
+        was_ousted = state.status in ("cancelled", "resolved")
         return Entry(
             impulse=log.impulse,
             places=places,
@@ -123,25 +151,22 @@ class Agenda:
             seq=job.seq if job else log.header.seq,
             lane=job.lane if job else None,
             after=job.after if job else [],
+            priority=job.priority if job else 0,
+            timeout_s=job.timeout if job else None,
+            limit=job.limit if job else None,
+            awaits=family.awaited(root, log) if state.status == "waiting" else [],
+            lingers=bool(was_ousted and job and job.lane is not None and claims.is_claimed(log)),
             settled=in_place and diagnosed and wanted[0] == folder,
             has_resolution=layout.RESOLUTION in files,
             stamp=(manifest, log.tip.size, log.file.stat().st_mtime_ns),
         )
 
 
-def _salvage_job(root: Root, impulse: str) -> r.Stage | None:
-    with suppress(OSError):
+def salvage_job(root: Root, impulse: str) -> r.Stage | None:
+    """What can be read of a damaged thread's staging."""
+    with suppress(OSError, Error):
         folder = root.dir.enter(layout.name_link(impulse))
         with folder.open(layout.manifest(duplicates.current_generation(folder) or 0)) as file:
             records = (line.record for line in lines.scan(file.read, 0, file.stat().st_size))
             return next((record for record in records if isinstance(record, r.Stage)), None)
-    return None
-
-
-def unmet(root: Root, entry: Entry) -> tuple[str, str] | None:
-    """The first thread in `after` that is not done or resolved, and what it is instead."""
-    for name in entry.after:
-        status = access.using(root, name, lambda log: log.state.status if log else "missing")
-        if status not in ("done", "resolved"):
-            return name, status
     return None

@@ -57,6 +57,12 @@ class App:
         plugins = self._plugins._handlers
         return plugins.get(path) or self._handlers.get(FALLBACK) or plugins.get(FALLBACK)
 
+    def paths(self) -> list[str]:
+        return sorted({*self._handlers, *self._plugins._handlers})
+
+    def modules(self) -> list[str]:
+        return sorted(self._modules)
+
     def _plain_function(self, path: str) -> Handler[..., Any] | None:
         """`module:function` is taken only from a given module, and only if defined there."""
         module, _, name = path.partition(":")

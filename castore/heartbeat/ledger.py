@@ -1,5 +1,6 @@
 """The counters of recent beats, in a file of bounded size. Losing it loses no work."""
 
+import time
 from contextlib import suppress
 from dataclasses import dataclass, field
 
@@ -7,7 +8,7 @@ import msgspec
 
 from castore.storage import layout
 from castore.storage.root import Root
-from castore.system import fs, shelter
+from castore.system import clock, fs, host, shelter
 
 _FILE_MAX_BYTES = 256 * 1024
 _LINE_MAX_BYTES = 4096
@@ -37,9 +38,33 @@ class Line(msgspec.Struct):
     totals: dict[str, int]
 
 
-def counts_of(report: BeatReport) -> dict[str, int]:
+class Tally:
+    """What has happened since the last line."""
+
+    def __init__(self, root: Root) -> None:
+        self._root, self.report, self.is_beat = root, BeatReport(0), False
+        self.started: dict[object, str] = {}  # threads, by their tickets
+        self._began = clock.now(), time.perf_counter()
+
+    def begin_beat(self, number: int) -> None:
+        self.report.number, self.is_beat = number, True
+        self._began = clock.now(), time.perf_counter()
+
+    def close(self) -> BeatReport:
+        report, (began, counted) = self.report, self._began
+        report.started = list(self.started.values())
+        if counts := _counts_of(report, self.is_beat):
+            took_s = round(time.perf_counter() - counted, 4) if self.is_beat else 0.0
+            with suppress(OSError):  # only counters
+                append(self._root, Line(report.number, began, took_s, host.worker(), counts, {}))
+        self.report, self.started, self.is_beat = BeatReport(report.number), {}, False
+        return report
+
+
+def _counts_of(report: BeatReport, is_beat: bool) -> dict[str, int]:
     counts = {f"attempts_{status}": count for status, count in report.outcomes.items()}
-    counts |= {"beats": 1, "started": len(report.started), "problems": len(report.problems)}
+    counts |= {"beats": int(is_beat), "started": len(report.started)}
+    counts["problems"] = len(report.problems)
     for name in ("blocked", "unresolved", "resolved", "stalled", "archived"):
         counts[name] = getattr(report, name)
     return {name: count for name, count in counts.items() if count}

@@ -1,22 +1,24 @@
-"""What a beat hands to an executor: one attempt at one entry, in any process on any host."""
+"""What a beat hands to a worker: one attempt at one entry, in any process on any host."""
 
-from collections.abc import Callable
-from concurrent.futures import Executor, Future
-from typing import Any, NamedTuple, TypeVar
+from typing import NamedTuple
 
 from castore.errors import Conflict
 from castore.heartbeat.app import App
+from castore.runs import limits
 from castore.runs.lifecycle import attempts, staging, starting
+from castore.runs.lifecycle.starting import Finished
+from castore.runs.limits import Place
 from castore.runs.replay import interruptions
 from castore.runs.replay.run import Run, pausing
+from castore.schema.records import Quota
 from castore.storage import access
 from castore.storage.log.manifest import Log
 from castore.storage.root import Root
+from castore.system import clock
 from castore.threads.claims import Lease
 
-T = TypeVar("T")
-
-BLOCKED, SKIPPED = "blocked", "skipped"
+# Why no attempt was made: its `ready` check, its limit, or another worker.
+BLOCKED, LIMITED, SKIPPED = "blocked", "limited", "skipped"
 
 
 class Ticket(NamedTuple):
@@ -27,57 +29,99 @@ class Ticket(NamedTuple):
     path: str
     attempt: int
     due_by: float
+    limit: Quota | None
 
 
 def attempt(root: Root, app: App, ticket: Ticket) -> str:
-    """Returns the status that the attempt left, or that it was blocked or skipped."""
-    handler = app.find(ticket.path)
-    if handler is None or pausing.is_set():
+    """Returns the status that the attempt left, or why there was none."""
+    if (handler := app.find(ticket.path)) is None or pausing.is_set():
         return SKIPPED
     attempts.require_no_loop(handler)
-    failure = None
-    if handler.ready:
-        try:
-            if not _is_ready(root, handler, ticket):
-                return BLOCKED
-        except Exception as error:
-            failure = error
+    with _Visit(root, handler, ticket) as visit:
+        return visit.prepare() or visit.execute()
 
-    def work(lease: Lease) -> str:
+
+async def attempt_in_loop(root: Root, app: App, ticket: Ticket) -> str:
+    """As `attempt`, for an async handler that shares an event loop with others."""
+    import asyncio
+
+    from castore.runs.lifecycle import awaiting
+
+    if (handler := app.find(ticket.path)) is None or pausing.is_set():
+        return SKIPPED
+    with _Visit(root, handler, ticket) as visit:
+        if (handler.ready or ticket.limit) and (refusal := await asyncio.to_thread(visit.prepare)):
+            return refusal
+        if visit.failure:
+            return await asyncio.to_thread(visit.execute)
+        try:
+            await awaiting.make_attempt(root, ticket.name, handler, visit.start, {})
+        except BaseException as error:
+            visit.require_recorded(error)
+        return visit.outcome
+
+
+class _Visit:
+    def __init__(self, root: Root, handler: attempts.AnyHandler, ticket: Ticket) -> None:
+        self._root, self._handler, self._ticket = root, handler, ticket
+        self._place = Place(root, ticket.limit) if ticket.limit else None
+        self._run: Run | None = None
+        self.failure: Exception | None = None  # of the `ready` check
+
+    def __enter__(self) -> "_Visit":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        if self._place:
+            self._place.release()
+
+    @property
+    def outcome(self) -> str:
+        return self._run.state.status if self._run else SKIPPED
+
+    def prepare(self) -> str | None:
+        root, name = self._root, self._ticket.name
+        if self._handler.ready:
+            try:
+                given = access.existing(
+                    root, name, lambda log: staging.recorded_arguments(root, log)
+                )
+                if not starting.is_ready(self._handler, given):
+                    return BLOCKED
+            except Exception as error:
+                self.failure = error
+        if self._place and (wait_s := self._place.take()):
+            clock.sleep(min(wait_s, limits.POLL_S))
+            return LIMITED if self._place.take() else None
+        return None
+
+    def start(self, lease: Lease) -> Run | Finished:
         def start(log: Log | None) -> Run | None:
             if log is None:
                 return None
             return starting.start_due(root, log, lease, ticket.id, ticket.attempt, ticket.due_by)
 
-        run = access.using(root, ticket.name, start)
-        if run is None:
-            return SKIPPED
-        try:
-            attempts.execute(run, handler, failure)
-        except BaseException as error:  # it is on the entry now, unless it could not be written
-            if error is run.interruption or interruptions.is_interruption(error):
-                raise
-            if run.state.status == "running" and not isinstance(run.fatal or error, Conflict):
-                raise run.fatal or error from None
-        return run.state.status
+        root, ticket = self._root, self._ticket
+        self._run = access.using(root, ticket.name, start)
+        while self._run and self._place and (wait_s := self._place.begin()):
+            clock.sleep(wait_s)
+        return self._run or Finished(None)
 
-    return attempts.claimed(root, ticket.name, work)
+    def execute(self) -> str:
+        def work(lease: Lease) -> None:
+            if isinstance(run := self.start(lease), Run):
+                try:
+                    attempts.execute(run, self._handler, self.failure)
+                except BaseException as error:
+                    self.require_recorded(error)
 
+        attempts.claimed(self._root, self._ticket.name, work)
+        return self.outcome
 
-def _is_ready(root: Root, handler: attempts.AnyHandler, ticket: Ticket) -> bool:
-    arguments = access.existing(
-        root, ticket.name, lambda log: staging.recorded_arguments(root, log)
-    )
-    return starting.is_ready(handler, arguments)
-
-
-class Inline(Executor):
-    """Runs each task as it is submitted."""
-
-    def submit(self, fn: Callable[..., T], /, *args: Any, **kwargs: Any) -> "Future[T]":
-        future: Future[T] = Future()
-        try:
-            future.set_result(fn(*args, **kwargs))
-        except Exception as error:
-            future.set_exception(error)
-        return future
+    def require_recorded(self, error: BaseException) -> None:
+        """An attempt's error is on its entry, unless it could not be written there."""
+        run = self._run
+        if run is None or error is run.interruption or interruptions.is_interruption(error):
+            raise error
+        if run.state.status == "running" and not isinstance(run.fatal or error, Conflict):
+            raise run.fatal or error from None

@@ -1,11 +1,12 @@
 """Moving threads to where their status says, and clearing what is dead."""
 
-from collections import Counter
 from contextlib import suppress
+from typing import Literal
 
 import msgspec
 
 from castore.errors import Error
+from castore.heartbeat import presence
 from castore.heartbeat.agenda import Agenda, Entry
 from castore.schema import records as r
 from castore.storage import access, layout
@@ -14,7 +15,7 @@ from castore.storage.layout import Place
 from castore.storage.log.manifest import Log, damaged
 from castore.storage.root import Root
 from castore.storage.tree import names, placement, survey, sweeping
-from castore.system import clock, shelter
+from castore.system import clock
 from castore.text import to_json
 from castore.threads import claims
 from castore.views import diagnosis
@@ -29,24 +30,30 @@ def shelf_for(state: r.State, config: Config, now: float) -> r.Shelf:
     return "history" if quiet or state.shelf == "history" else "agenda"
 
 
-@shelter.sheltered
-def tidy(root: Root, agenda: Agenda) -> Counter[str]:
-    """Returns how many threads reached each shelf. While a backup runs, nothing is done."""
-    moved: Counter[str] = Counter()
+def is_untidy(entry: Entry, config: Config) -> bool:
+    misplaced = (
+        not entry.settled or shelf_for(entry.state, config, clock.now()) != entry.state.shelf
+    )
+    return misplaced and not entry.lingers
+
+
+def shelve(root: Root, agenda: Agenda, entry: Entry) -> r.Shelf | Literal[False] | None:
+    """Returns the shelf if it has changed, and False if another has the tidy lock."""
+    with root.tidy_lock(wait=False) as held:
+        return _shelve(root, agenda, entry) if held else False
+
+
+def clear(root: Root, agenda: Agenda) -> None:
     with root.tidy_lock(wait=False) as held:
         if not held:
-            return moved
-        now = clock.now()
-        for entry in list(agenda.entries.values()):
-            if not entry.settled or shelf_for(entry.state, root.config, now) != entry.state.shelf:
-                moved[_shelve(root, agenda, entry) or ""] += 1
+            return
         for impulse, places in agenda.strays.items():
             _clear_stray(root, agenda, impulse, places)
         sweeping.clear_temp(root)
+        presence.clear_dead(root)
         occupied = {place.beat for entry in agenda.entries.values() for place in entry.places}
         for beat in set(survey.beats(root, layout.AGENDA)) - occupied:
             root.dir.rmdir(Place(layout.AGENDA, beat, "").parent)
-    return moved
 
 
 def _shelve(root: Root, agenda: Agenda, entry: Entry) -> r.Shelf | None:
@@ -68,10 +75,7 @@ def _shelve(root: Root, agenda: Agenda, entry: Entry) -> r.Shelf | None:
     except Error as error:
         agenda.problems[entry.impulse] = error
         return None
-    if shelf == "stalled":
-        agenda.read(entry.impulse, [Place(layout.STALLED, 0, entry.impulse)])
-    else:
-        del agenda.entries[entry.impulse]
+    agenda.forget(entry.impulse) if shelf == "history" else agenda.moved(entry.impulse)
     return shelf
 
 

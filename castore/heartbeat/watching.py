@@ -20,21 +20,25 @@ from watchdog.observers.polling import PollingObserverVFS
 from castore.storage import layout
 from castore.storage.root import Root
 
-_POLL_S = 0.5
-_WAKING = (os.path.basename(layout.BELL), layout.RESOLUTION)
+Wake = Callable[..., object]  # with the impulse of a thread that has got a resolution file
+
+_POLL_S = 0.2
 
 
 class _Handler(FileSystemEventHandler):
-    def __init__(self, wake: Callable[[], object]) -> None:
+    def __init__(self, wake: Wake) -> None:
         self._wake = wake
 
     def on_any_event(self, event: FileSystemEvent) -> None:
-        if os.path.basename(os.fsdecode(event.dest_path or event.src_path)) in _WAKING:
+        folder, name = os.path.split(os.fsdecode(event.dest_path or event.src_path))
+        if name == os.path.basename(layout.BELL):
             self._wake()
+        elif name == layout.RESOLUTION and layout.is_impulse(os.path.basename(folder)):
+            self._wake(os.path.basename(folder))
 
 
 @contextmanager
-def watching(root: Root, wake: Callable[[], object]) -> Iterator[None]:
+def watching(root: Root, wake: Wake) -> Iterator[None]:
     """Watch the bell that writers ring, and `stalled/` for resolution files.
 
     The live tree itself is not watched: that would take a watch for each thread, and an event for
@@ -61,9 +65,7 @@ def _poller(root: Root) -> BaseObserver:
     return PollingObserverVFS(stat, os.scandir, polling_interval=_POLL_S)
 
 
-def _start(
-    observer: BaseObserver, root: Root, wake: Callable[[], object], *more: str
-) -> BaseObserver | None:
+def _start(observer: BaseObserver, root: Root, wake: Wake, *more: str) -> BaseObserver | None:
     events = [FileCreatedEvent, FileModifiedEvent, FileMovedEvent]
     try:
         for folder in (layout.SIGNALS, *more):

@@ -1,91 +1,154 @@
-"""Worker processes, one attempt each at a time, so that a job that kills one harms no other."""
+"""Worker processes. Each has its own pipe, so that a job that kills one harms no other."""
 
+import itertools
 import multiprocessing
 import os
+import pickle
 import signal
 import threading
+import time
 from collections.abc import Callable
-from concurrent.futures import Executor, Future, ProcessPoolExecutor, ThreadPoolExecutor, wait
-from concurrent.futures.process import BrokenProcessPool
+from concurrent.futures import Future
 from contextlib import suppress
-from typing import Any, TypeVar
 
-from castore.runs.replay.run import pausing
+from castore.heartbeat import worker
+from castore.heartbeat.app import App
+from castore.heartbeat.tickets import Ticket
+from castore.heartbeat.worker import Reply, Task
+from castore.storage.root import Root
 
-T = TypeVar("T")
+_EXIT_S = 5.0  # for a worker that has no attempt left
 
 
-class Workers(Executor):
-    """A pool of one process for each worker: a shared pool would fail every task at one death."""
+class WorkerDied(Exception):
+    pass
 
-    def __init__(self, count: int) -> None:
-        self._queue = ThreadPoolExecutor(count, "castore-worker")
-        self._pools: dict[int, tuple[ProcessPoolExecutor, int]] = {}
-        self._futures: set[Future[Any]] = set()
-        self._stopping = False
 
-    def submit(self, fn: Callable[..., T], /, *args: Any, **kwargs: Any) -> "Future[T]":
-        future = self._queue.submit(self._run, fn, *args, **kwargs)
-        self._futures.add(future)
-        future.add_done_callback(self._futures.discard)
+class _Process:
+    def __init__(self, root: Root, app: App, concurrency: int) -> None:
+        context = multiprocessing.get_context("spawn")
+        self._pipe, theirs = context.Pipe()
+        self._process = context.Process(
+            target=worker.main, args=(theirs, pickle.dumps((root, app)), concurrency)
+        )
+        self._process.start()
+        theirs.close()
+        self._mutex = threading.Lock()
+        self.futures: dict[int, Future[str]] = {}
+        self.on_main: int | None = None  # the number of its task that is not in its loop
+        self.is_open = True
+        self.listener = threading.Thread(target=self._listen, daemon=True)
+        self.listener.start()
+
+    def submit(self, task: Task) -> "Future[str]":
+        future: Future[str] = Future()
+        with self._mutex:
+            if self._pipe.closed:
+                future.set_exception(WorkerDied("its worker had ended"))
+                return future
+            self.futures[task.number] = future
+            self.on_main = self.on_main if task.in_loop else task.number
+        self._send(task)
         return future
 
-    def _run(self, fn: Callable[..., T], /, *args: Any, **kwargs: Any) -> T:
-        slot = threading.get_ident()
-        try:
-            if slot not in self._pools:
-                pool = ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), _prepare)
-                self._pools[slot] = (pool, pool.submit(os.getpid).result())
-                if self._stopping:
-                    self._signal(signal.SIGTERM)
-            pool = self._pools[slot][0]
-            if not self._stopping and pool.submit(_was_signalled).result():
-                self._pools.pop(slot)[0].shutdown()  # it was told to stop, and the daemon was not
-                return self._run(fn, *args, **kwargs)
-            return pool.submit(fn, *args, **kwargs).result()
-        except BrokenProcessPool:
-            self._pools.pop(slot, None)
-            raise
+    def _send(self, task: Task | None) -> None:
+        with suppress(OSError):  # the listener will find it dead
+            self._pipe.send(task)
 
-    def _signal(self, number: int) -> None:
-        alive = {child.pid for child in multiprocessing.active_children()}
-        for _, pid in list(self._pools.values()):
-            if pid in alive:
-                with suppress(ProcessLookupError):
-                    os.kill(pid, number)
+    def _listen(self) -> None:
+        with suppress(EOFError, OSError):
+            while True:
+                reply: Reply = self._pipe.recv()
+                with self._mutex:
+                    future = self.futures.pop(reply.number)
+                    self.on_main = None if reply.number == self.on_main else self.on_main
+                if reply.is_leaving or not self.is_open:
+                    self.close()
+                outcome = reply.outcome
+                future.set_result(outcome) if isinstance(outcome, str) else future.set_exception(
+                    outcome
+                )
+        self.is_open = False
+        self._process.join(_EXIT_S)
+        self.signal(signal.SIGKILL)
+        self._process.join()  # only now are its claims surely free
+        with self._mutex:
+            self._pipe.close()
+            lost, self.futures = self.futures, {}
+        for future in lost.values():
+            future.set_exception(
+                WorkerDied(f"its worker ended with status {self._process.exitcode}")
+            )
+
+    def close(self) -> None:
+        """It takes no more, and leaves once it has nothing under way."""
+        with self._mutex:
+            self.is_open = False
+            if not self.futures:
+                self._send(None)
+
+    def signal(self, number: int) -> None:
+        if self._process.pid and self._process.exitcode is None:
+            with suppress(ProcessLookupError):
+                os.kill(self._process.pid, number)
+
+
+class Workers:
+    """Up to `count` processes. Each runs up to `concurrency` handlers, at most one of them sync."""
+
+    def __init__(self, root: Root, count: int, concurrency: int = 1) -> None:
+        self._root, self.count, self._concurrency = root, count, concurrency
+        self._processes: list[_Process] = []
+        self._numbers = itertools.count()
+
+    def warm_up(self, app: App) -> None:
+        """Start them all now, so that no job waits for an import."""
+        while len(self._open()) < self.count:
+            self._start(app)
+
+    def _open(self) -> list[_Process]:
+        return [each for each in self._processes if each.is_open]
+
+    def _start(self, app: App) -> _Process:
+        self._processes = [each for each in self._processes if each.listener.is_alive()]
+        self._processes.append(_Process(self._root, app, self._concurrency))
+        return self._processes[-1]
+
+    def _free(self, is_async: bool) -> list[_Process]:
+        free = [each for each in self._open() if len(each.futures) < self._concurrency]
+        return free if is_async else [each for each in free if each.on_main is None]
+
+    def _may_start(self) -> bool:
+        return sum(each.is_open or bool(each.futures) for each in self._processes) < self.count
+
+    def has_room(self, *, is_async: bool) -> bool:
+        return bool(self._free(is_async)) or self._may_start()
+
+    def submit(self, app: App, ticket: Ticket, *, is_async: bool) -> "Future[str]":
+        chosen = min(self._free(is_async), key=lambda each: len(each.futures), default=None)
+        if chosen is None or (chosen.futures and self._may_start()):
+            chosen = self._start(app)
+        return chosen.submit(Task(next(self._numbers), ticket, is_async and self._concurrency > 1))
+
+    def kill(self, future: "Future[str]") -> "list[Future[str]]":
+        for each in self._processes:
+            if future in (futures := list(each.futures.values())):
+                each.is_open = False
+                each.signal(signal.SIGKILL)
+                return futures
+        return [future]  # it has just ended
 
     def stop(self, grace_s: float, hurry: Callable[[], bool] = bool) -> None:
         """Ask runs to pause at their next step; kill those that have not after `grace_s`."""
-        self._stopping = True
-        self._queue.shutdown(wait=False, cancel_futures=True)
-        self._signal(signal.SIGTERM)
-        while self._futures and grace_s > 0 and not hurry():
-            wait(list(self._futures), timeout=0.1)
-            grace_s -= 0.1
-        if self._futures:
-            self._signal(signal.SIGKILL)
-        self.shutdown()
-
-    def shutdown(self, wait: bool = True, *, cancel_futures: bool = False) -> None:
-        self._queue.shutdown(wait, cancel_futures=cancel_futures)
-        for pool, _ in self._pools.values():
-            pool.shutdown(wait)
-
-
-def _was_signalled() -> bool:
-    return pausing.is_set()
-
-
-def _prepare() -> None:
-    for number in (signal.SIGTERM, signal.SIGINT):
-        signal.signal(number, lambda *_: pausing.set())
-    # A process that a step forks must still end when it is told to.
-    os.register_at_fork(after_in_child=lambda: signal.signal(signal.SIGTERM, signal.SIG_DFL))
-    threading.Thread(target=_die_with_parent, daemon=True).start()
-
-
-def _die_with_parent() -> None:
-    """So that the claims of a killed daemon's workers are freed for another daemon."""
-    if parent := multiprocessing.parent_process():
-        parent.join()
-        os._exit(1)
+        deadline = time.monotonic() + grace_s
+        for each in self._processes:
+            each.close()
+            if each.futures:
+                each.signal(signal.SIGTERM)
+        for each in self._processes:
+            while each.futures and time.monotonic() < deadline and not hurry():
+                each.listener.join(0.05)
+            if not each.futures:
+                each.listener.join(_EXIT_S)
+            each.signal(signal.SIGKILL)
+            each.listener.join()

@@ -7,8 +7,11 @@ import math
 import random
 import re
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
+
+import msgspec
 
 from castore import units
 from castore.errors import UsageError
@@ -23,7 +26,9 @@ CONCURRENCY_MAX = 10_000
 
 _MARGIN = 1.02  # work begins a moment after its start is counted, and that moment varies
 _SKEW_MAX_S = 60
-_RATE = "rate"
+_RATE, _BEGUN, _ABOUT = "rate", "begun", "limit.json"
+_ABOUT_BYTES = 4096
+_described: set[tuple[str, Quota]] = set()
 _random = random.SystemRandom()
 
 
@@ -94,6 +99,7 @@ class Place:
     def take(self) -> float:
         """Zero if it may start now, which is counted. Else how long to wait before trying again."""
         with self._root.explained():
+            self._describe()
             if self.quota.concurrency and not self._files:
                 if not (free := next(self._free_places(), None)):
                     return POLL_S
@@ -103,18 +109,24 @@ class Place:
             return wait_s
 
     @shelter.sheltered
-    def room(self, wanted: int) -> tuple[int, float]:
-        """How many could start now, up to `wanted`; and if none, how long to wait."""
+    def begin(self) -> float:
+        """As `take`, for the moment at which the work really begins, which a slow disk puts off."""
         with self._root.explained():
-            if self.quota.starts:
-                with self._open(_RATE) as file:
-                    file.lock(shared=True)
-                    if wait_s := self._until_next(file):
-                        return 0, wait_s
-                wanted = min(wanted, max(1, int(POLL_S / gap_s(self.quota))))
-            if self.quota.concurrency:
-                wanted = sum(1 for _ in zip(range(wanted), self._free_places(), strict=False))
-        return wanted, POLL_S
+            return self._count_start(_BEGUN)
+
+    @shelter.sheltered
+    def is_full(self) -> bool:
+        with self._root.explained():
+            return bool(self.quota.concurrency) and not next(self._free_places(), None)
+
+    @shelter.sheltered
+    def until_next(self) -> float:
+        """How long its rate allows no start."""
+        if not self.quota.starts:
+            return 0.0
+        with self._root.explained(), self._open(_RATE) as file:
+            file.lock(shared=True)
+            return self._until_next(file)
 
     def hand_over(self, to: "Place | None" = None) -> "Place":
         """Give what it holds to another, by default a new one, to outlast its `release`."""
@@ -132,6 +144,13 @@ class Place:
             store.mkdir(self._folder)
             return store.open(path, fs.UPDATE | fs.CREATE)
 
+    def _describe(self) -> None:
+        """For `usage`, once in each process."""
+        if (key := (self._root.bonds, self.quota)) not in _described:
+            with self._open(_ABOUT) as file:
+                file.write(0, msgspec.json.encode(self.quota).ljust(_ABOUT_BYTES))
+            _described.clear() if len(_described) > 10_000 else _described.add(key)
+
     def _free_places(self) -> Iterator[fs.File]:
         count = self.quota.concurrency
         first = _random.randrange(count)
@@ -147,12 +166,38 @@ class Place:
         # A start that lies far ahead was counted by a clock that has been put back since.
         return 0.0 if since_s < -_SKEW_MAX_S else max(0.0, gap_s(self.quota) - since_s)
 
-    def _count_start(self) -> float:
+    def _count_start(self, name: str = _RATE) -> float:
         if not self.quota.starts:
             return 0.0
-        with self._open(_RATE) as file:
+        with self._open(name) as file:
             file.lock()
             if not (wait_s := self._until_next(file)):
                 file.write(0, b"%-31.6f\n" % clock.now())
             file.unlock()
         return wait_s
+
+
+@dataclass(frozen=True)
+class Usage:
+    name: str
+    concurrency: int | None
+    rate: str | None
+    in_use: int
+
+
+@shelter.sheltered
+def usage(root: Root) -> list[Usage]:
+    """Each limit that has been used in the store, as it was last declared."""
+    found = []
+    for entry in root.dir.names(layout.LIMITS, fresh=True):
+        folder = f"{layout.LIMITS}/{entry}"
+        with suppress(OSError, msgspec.MsgspecError, UnicodeError):
+            quota = msgspec.json.decode(
+                root.dir.read(f"{folder}/{_ABOUT}", _ABOUT_BYTES), type=Quota
+            )
+            places = (name for name in root.dir.names(folder) if name.startswith("place."))
+            files = (root.dir.open(f"{folder}/{name}") for name in places)
+            in_use = sum(not file.lock(shared=True, wait=False) for file in files)
+            rate = f"{quota.starts}/{units.show_duration(quota.period)}" if quota.starts else None
+            found.append(Usage(quota.name, quota.concurrency or None, rate, in_use))
+    return sorted(found, key=lambda each: each.name)

@@ -23,3 +23,11 @@ def disk_workers() -> int:
 def attempts() -> int:
     """How many attempts event loops have under way at once. Each takes one, for its claim."""
     return max(2, _limit() // 2 - 16)
+
+
+def make_room(attempts: int) -> None:
+    """For a process of castore's own: raise its limit towards what so many attempts need."""
+    wanted, hard = 4 * attempts + 256, resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+    if wanted > _limit():
+        soft = wanted if hard == resource.RLIM_INFINITY else min(wanted, hard)
+        resource.setrlimit(resource.RLIMIT_NOFILE, (soft, hard))

@@ -56,16 +56,20 @@ def open_waits(log: Log) -> Iterator[r.Ask]:
     return (ask for ask in asks if ask.children or ask.messages)
 
 
-def can_go_on(root: Root, log: Log) -> bool:
-    """Whether a child has ended that a waiting run needs. This is read from the child itself."""
+def awaited(root: Root, log: Log) -> list[list[str]]:
+    """A waiting run can go on once all the children in any of these lists have ended."""
+    found: list[list[str]] = []
     for ask in open_waits(log):
-        ended = (status_of(root, name) in ENDS for name in ask.children)
         if ask.children and log.state.unwind > ask.at:
-            if not unwinding_first(root, log.header.id, ask):
-                return True
-        elif ask.children and (all if ask.every else any)(ended):
-            return True
-    return False
+            found.append(unwinding_first(root, log.header.id, ask))
+        else:
+            found += [ask.children] if ask.every else [[name] for name in ask.children]
+    return found
+
+
+def can_go_on(root: Root, log: Log) -> bool:
+    """Whether the children that a waiting run needs have ended, by their own manifests."""
+    return any(all(status_of(root, name) in ENDS for name in names) for names in awaited(root, log))
 
 
 def unwinding_first(root: Root, parent_id: str, ask: r.Ask) -> list[str]:

@@ -3,7 +3,9 @@
 import os
 import re
 import signal
+import socket
 import urllib.request
+from functools import partial
 
 import pytest
 
@@ -27,18 +29,8 @@ APP = """
 
 
 @pytest.fixture
-def daemon(spawn, app, store):
-    module = app(APP)
-
-    def start(*options, interval="1h"):
-        with open(log := f"daemon-{len(os.listdir())}.log", "w") as file:
-            words = ["-m", "castore", "-C", "store", "daemon", "--app", module, "--workers", 2]
-            child = spawn(*words, "--interval", interval, *options, stderr=file)
-        child.log = log
-        wait_for(lambda: "watching" in "".join(notes(log)))
-        return child
-
-    return start
+def daemon(start_daemon, app):
+    return partial(start_daemon, app(APP))
 
 
 def finishes(thread):
@@ -66,16 +58,19 @@ def test_a_killed_daemons_run_is_finished_by_another(store, daemon):
     assert notes() == ["slow 0", "slow 1", "slow 1", "slow 2"]
 
 
-def test_two_daemons_on_500_entries_start_none_twice(store, daemon):
+@pytest.mark.parametrize("count", [60, pytest.param(500, marks=pytest.mark.slow)])
+def test_two_daemons_start_no_entry_twice(store, daemon, count):
     daemon(interval="2s"), daemon(interval="2s")  # a beat leaves tidying while the other is at it
-    names = [f"t{n}" for n in range(500)]
+    names = [f"t{n}" for n in range(count)]
     for name in names:
         store.stage("quick", name, thread=name)
-    wait_for(lambda: store.health().archived == 500, 200)
+    wait_for(lambda: store.health().archived == count, 200)
     assert sorted(notes()) == sorted(names)
     attempts = [records(store, name, "attempt") for name in names]
     assert {len(each) for each in attempts} == {1}
-    assert len({each[0]["worker"] for each in attempts}) > 2  # so both daemons took part
+    assert (
+        count < 500 or len({each[0]["worker"] for each in attempts}) > 2
+    )  # so both daemons took part
     assert not store.verify()
 
 
@@ -119,6 +114,7 @@ def test_damage_and_a_bad_config_do_not_stop_it_and_it_prunes_and_serves_metrics
     with open("store/bonds/config.toml", "a") as file:
         file.write("nonsense = 1\n")
     finishes(store.stage("quick", "t", thread="t"))
+    wait_for(lambda: "unknown key" in "".join(notes(child.log)))
     said = "\n".join(notes(child.log))
     assert said.count("unknown key") == 1
     url = re.search(r"http://127\.0\.0\.1:\d+/metrics", said)[0]
@@ -136,6 +132,7 @@ def test_on_a_network_mount_it_polls(store):
         assert wait_for(lambda: bell.ring(store._root, "t") and woken.is_set())
 
 
+@pytest.mark.slow
 def test_a_dask_worker_killed_mid_step(store, daemon, spawn):
     distributed = pytest.importorskip("distributed")
     with distributed.LocalCluster(
@@ -175,3 +172,28 @@ def test_a_worker_that_is_told_to_stop_is_replaced(store, daemon):
     note("", "go")
     finishes(thread)
     assert notes() == ["slow 0", "slow 1", "slow 2"]
+
+
+@pytest.mark.slow
+def test_it_outlives_an_outage_of_the_dask_scheduler(store, daemon, spawn):
+    pytest.importorskip("distributed")
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        address = f"tcp://127.0.0.1:{(port := free.getsockname()[1])}"
+
+    def cluster():
+        quiet = ["--host", "127.0.0.1", "--no-dashboard", "--dashboard-address", "127.0.0.1:0"]
+        return [
+            spawn("-m", "distributed.cli.dask_scheduler", "--port", port, *quiet),
+            spawn("-m", "distributed.cli.dask_worker", address, "--no-nanny", *quiet),
+        ]
+
+    first, _ = cluster(), daemon("--dask", address)
+    thread = store.stage("job", "slow", thread="slow")
+    wait_for(lambda: notes("pids"))
+    for process in first:
+        process.kill()
+        process.wait()
+    later = store.stage("quick", "later", thread="later")
+    note("", "go")
+    cluster()
+    assert (thread.result(wait=50), later.result(wait=50)) == ([0, 1, 2], None)

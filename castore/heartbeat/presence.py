@@ -1,0 +1,71 @@
+"""The daemons that are alive. Each holds the lock on a file in `daemons/` that describes it."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+
+import msgspec
+
+from castore.storage import layout
+from castore.storage.root import Root
+from castore.system import clock, fs, host, shelter
+
+_FILE_MAX_BYTES = 2**22
+_NEW_S = 60  # a file is made a moment before it is locked
+
+
+class Daemon(msgspec.Struct):
+    """It has handlers for `paths`, and for the plain functions of `modules`."""
+
+    worker: str
+    since: float
+    paths: list[str]
+    modules: list[str]
+    workers: int
+
+    def serves(self, path: str, *, exactly: bool) -> bool:
+        named = path in self.paths or (":" in path and path.partition(":")[0] in self.modules)
+        return named or (not exactly and "*" in self.paths)
+
+
+@contextmanager
+def present(root: Root, paths: list[str], modules: list[str], workers: int) -> Iterator[None]:
+    path = f"{layout.DAEMONS}/{host.token()}"
+    about = Daemon(host.worker(), clock.now(), paths, modules, workers)
+    with root.explained():
+        root.dir.mkdir(layout.DAEMONS)
+        file = root.dir.open(path, fs.NEW)
+    with file:
+        try:
+            with root.explained():
+                file.lock()
+                file.write(0, msgspec.json.encode(about))
+                file.sync()
+            yield
+        finally:
+            with suppress(OSError):
+                root.dir.unlink(path)
+
+
+@shelter.sheltered
+def daemons(root: Root) -> list[Daemon]:
+    """Oldest first."""
+    return sorted((about for _, about in _files(root) if about), key=lambda each: each.since)
+
+
+def clear_dead(root: Root) -> None:
+    for path, about in _files(root):
+        with suppress(OSError):
+            found = None if about else root.dir.stat(path)
+            if found and clock.now() - found.st_mtime > _NEW_S:
+                root.dir.unlink(path)
+
+
+def _files(root: Root) -> Iterator[tuple[str, Daemon | None]]:
+    for name in root.dir.names(layout.DAEMONS, fresh=True):
+        path, about = f"{layout.DAEMONS}/{name}", None
+        with suppress(OSError, msgspec.MsgspecError, UnicodeError), root.dir.open(path) as file:
+            if not file.lock(shared=True, wait=False):
+                about = msgspec.json.decode(
+                    file.read(0, min(file.stat().st_size, _FILE_MAX_BYTES)), type=Daemon
+                )
+        yield path, about

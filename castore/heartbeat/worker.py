@@ -1,0 +1,117 @@
+"""Inside a worker process: taking tickets from its pipe, and sending back how they ended."""
+
+import os
+import pickle
+import signal
+import threading
+import time
+from concurrent.futures import Future
+from contextlib import suppress
+from functools import partial
+from multiprocessing.connection import Connection
+from queue import SimpleQueue
+from typing import TYPE_CHECKING, NamedTuple
+
+from castore.errors import Error
+from castore.heartbeat import tickets
+from castore.heartbeat.app import App
+from castore.heartbeat.tickets import Ticket
+from castore.runs.replay.run import pausing
+from castore.storage.root import Root
+from castore.system import descriptors
+
+if TYPE_CHECKING:
+    from asyncio import AbstractEventLoop
+
+_RELOAD_S = 1.0
+
+
+class Task(NamedTuple):
+    number: int
+    ticket: Ticket
+    in_loop: bool
+
+
+class Reply(NamedTuple):
+    number: int
+    outcome: str | Error
+    is_leaving: bool  # it was told to stop, though its daemon may not have been
+
+
+def main(pipe: Connection, pickled: bytes, concurrency: int) -> None:
+    """Its app is imported only once a SIGTERM can do no harm."""
+    for number in (signal.SIGTERM, signal.SIGINT):
+        signal.signal(number, lambda *_: pausing.set())
+    # A process that a step forks must still end when it is told to.
+    os.register_at_fork(after_in_child=lambda: signal.signal(signal.SIGTERM, signal.SIG_DFL))
+    os.register_at_fork(after_in_child=pipe.close)
+    descriptors.make_room(concurrency)
+    root, app = pickle.loads(pickled)
+    _Worker(pipe, root, app, concurrency).serve()
+
+
+class _Worker:
+    """The main thread takes one ticket at a time. Async ones may share a loop on another."""
+
+    def __init__(self, pipe: Connection, root: Root, app: App, concurrency: int) -> None:
+        self._pipe, self._root, self._app = pipe, root, app
+        self._sending = threading.Lock()
+        self._tasks: SimpleQueue[Task | None] = SimpleQueue()
+        self._loop = _start_loop() if concurrency > 1 else None
+        self._reloaded = time.monotonic()
+
+    def serve(self) -> None:
+        threading.Thread(target=self._listen, daemon=True).start()
+        while task := self._tasks.get():
+            try:
+                self._reply(task, tickets.attempt(self._root, self._app, task.ticket))
+            except BaseException as error:
+                self._reply(task, error)
+
+    def _listen(self) -> None:
+        try:
+            while task := self._pipe.recv():
+                if time.monotonic() - self._reloaded > _RELOAD_S:
+                    self._reloaded = time.monotonic()
+                    with suppress(Error):  # the daemon reports it
+                        self._root.reload()
+                self._start_in_loop(task) if task.in_loop else self._tasks.put(task)
+        except (EOFError, OSError):
+            os._exit(1)  # so that a killed daemon's claims are free for another
+        self._tasks.put(None)
+
+    def _start_in_loop(self, task: Task) -> None:
+        import asyncio
+
+        assert self._loop is not None
+        work = tickets.attempt_in_loop(self._root, self._app, task.ticket)
+        future = asyncio.run_coroutine_threadsafe(work, self._loop)
+        future.add_done_callback(partial(self._ended_in_loop, task))
+
+    def _ended_in_loop(self, task: Task, future: "Future[str]") -> None:
+        self._reply(
+            task, tickets.SKIPPED if future.cancelled() else future.exception() or future.result()
+        )
+
+    def _reply(self, task: Task, outcome: str | BaseException) -> None:
+        """The application's own errors may not survive the pipe, so only their words go."""
+        if isinstance(outcome, Error):
+            outcome = Error(outcome.message, hint=outcome.hint)
+        elif not isinstance(outcome, str):
+            outcome = Error(f"its worker raised {outcome!r}", hint="it will be tried again")
+        with self._sending, suppress(OSError):
+            self._pipe.send(Reply(task.number, outcome, pausing.is_set()))
+
+
+def _start_loop() -> "AbstractEventLoop":
+    import asyncio
+
+    def serve() -> None:
+        asyncio.set_event_loop(loop)
+        while True:
+            with suppress(SystemExit, KeyboardInterrupt):  # of one run's task: the others go on
+                loop.run_forever()
+
+    loop = asyncio.new_event_loop()
+    threading.Thread(target=serve, name="castore-loop", daemon=True).start()
+    return loop

@@ -1,0 +1,77 @@
+"""Waking a parent, however its child ends."""
+
+import pytest
+
+import castore
+from tests.helpers import configure, note, notes
+
+ONE = castore.Limit("one", concurrency=1)
+
+
+@castore.handler("child", limit=ONE, retry=castore.Retry(attempts=1))
+def child(how):
+    if how == "abort":
+        raise castore.Abort("no stock")
+    return 1 / 0 if how == "fail" else castore.ask("go") if how == "wait" else how
+
+
+@castore.handler("parent", limit=ONE)
+def parent(*ways):
+    note("parent")
+    found = castore.gather([castore.spawn(child, how) for how in ways], return_exceptions=True)
+    return [type(each).__name__ if isinstance(each, Exception) else each for each in found]
+
+
+def beat(store):
+    report = store.beat([parent, child])
+    assert report.problems == []
+    return report
+
+
+def test_a_waiting_parent_holds_no_place_in_the_limit_that_its_children_need(store):
+    thread = store.stage(parent, "a", "abort", "b", thread="p")
+    assert beat(store).outcomes == {"waiting": 1}
+    assert thread.info().cause == "waits for 3 of 3 children"
+    assert beat(store).outcomes == {"done": 3, "aborted": 1}
+    assert (thread.result(), notes()) == (["a", "Abort", "b"], ["parent"] * 2)
+
+
+@pytest.mark.parametrize(
+    ("end", "seen"),
+    [
+        (lambda kid: kid.cancel(), "Cancelled"),
+        (lambda kid: kid.resolve("by hand"), "by hand"),
+        (lambda kid: kid.delete(), "NotFound"),
+        (lambda kid: kid.answer("go", "yes"), "yes"),
+    ],
+)
+def test_a_parent_wakes_when_its_child_ends_by_a_rare_path(store, end, seen):
+    thread = store.stage(parent, "wait", thread="p")
+    beat(store), beat(store)
+    assert beat(store).started == []
+    end(*store.threads(match="p/*"))
+    beat(store)
+    assert thread.result() == [seen]
+
+
+def test_a_stalled_child_is_its_parents_cause(store, cli):
+    thread = store.stage(parent, "a", "fail", thread="p")
+    beat(store), beat(store)
+    (kid,) = store.threads(status="stalled")
+    assert f"the child {kid.name!r}, which is stalled: ZeroDivisionError" in thread.info().cause
+    assert thread.info().fix == kid.info().fix
+    assert f"└─ {kid.name}  stalled" in cli("show", "p").output
+    assert "│      fail  ZeroDivisionError" in cli("log", "p", "--tree").output
+
+
+def test_retention_spares_the_children_of_a_parent_that_has_yet_to_read_them(store, clock):
+    store = configure(store, '[retention]\nhistory_age = "1h"')
+    thread = store.stage(parent, "a", "wait", thread="p")
+    beat(store), beat(store)
+    clock.advance(7200)
+    assert store.prune() == []
+    store.threads(status="waiting", match="p/*")[0].answer("go", "b")
+    beat(store)
+    assert thread.result() == ["a", "b"]
+    clock.advance(7200)
+    assert len(store.prune()) == 3
