@@ -78,8 +78,10 @@ def join(data: Buffer, width: int, into: memoryview) -> None:
         count = len(items) // width
         if numpy:
             numbers = numpy.frombuffer(items, "u1").reshape(count, width)
-            for plane, row in enumerate(numpy.frombuffer(planes, "u1").reshape(width, count)):
-                numbers[:, plane] = row
+            rows = numpy.frombuffer(planes, "u1").reshape(width, count)
+            numpy.frombuffer(items, f"<u{width}")[:] = rows[0]  # with vector instructions
+            for plane in range(1, width):
+                numbers[:, plane] = rows[plane]
         else:
             joined = bytearray(len(items))
             for plane in range(width):
