@@ -1,7 +1,8 @@
 """Workers, savers and an operator on one store, interleaved at every filesystem call by a seed.
 
 Each actor is a thread with its own Store, and only the one that holds the baton runs. Faults: a
-kill at any call, a broken claim, a flaky step, and a clock that jumps either way.
+kill at any call, a broken claim, a flaky step, a message sent twice, and a clock that jumps either
+way. The work has lanes, gates, children under a limit, restarts and a schedule.
 
     python -m tests.simulation 0 1000     # seeds 0 to 999
 """
@@ -75,6 +76,10 @@ class World(NoSyncOS):
             self._pass_baton()
             me.turn.acquire()
 
+    def sleep(self, seconds):
+        self.time += seconds
+        self.switch(always=True)
+
     def _pass_baton(self):
         if self._turns:
             self._turns[self.rng.choice(sorted(self._turns))][0].release()
@@ -128,7 +133,39 @@ class Model:
                     raise AssertionError("nobody answered no")
             return values
 
-        self.job = job
+        limit = castore.Limit("one", concurrency=1)
+
+        @castore.handler("child", retry=castore.Retry(attempts=3, delay=1), limit=limit)
+        def child(n):
+            return castore.step(name="alone")(self._alone)(n)
+
+        @castore.handler("parent", retry=castore.Retry(attempts=3, delay=1))
+        def parent(seen=()):
+            found = castore.gather([castore.spawn(child, n) for n in range(2)])
+            seen = [*seen, (found, castore.receive("n"))]
+            return seen if len(seen) == 2 else castore.restart(seen)
+
+        self.job, self.parent, self.sent, self.inside = job, parent, Counter(), None
+        self.app = [job, child, parent, castore.handler("tick")(lambda: None)]
+
+    def _alone(self, n):
+        """A killed actor unwinds at once, so `inside` is as the living see it."""
+        self._require(self.inside is None, "two hold one place in a limit")
+        self.inside = n
+        try:
+            self.world.switch(always=True)
+        finally:
+            self.inside = None
+        self.stats["children"] += 1
+        return n
+
+    def sender(self, store):
+        """It goes on from what was acknowledged, so after a kill it sends a message again."""
+        name = f"parent-{self.rng.randrange(2)}"
+        thread = store.stage(self.parent, thread=name)
+        if (n := self.sent[name]) < 2:
+            thread.send("n", n, id=str(n))
+            self.sent[name] += 1
 
     def _require(self, holds, what):
         if not holds:
@@ -152,7 +189,7 @@ class Model:
 
     def worker(self, store):
         self.world.time += self.rng.uniform(-20, 60)
-        problems = store.beat([self.job]).problems
+        problems = store.beat(self.app).problems
         self._require(not problems, problems)
 
     def saver(self, store):
@@ -193,15 +230,23 @@ class Model:
     def settle(self, store):
         """Progress: once the faults stop, everything ends."""
         self.calm = True
-        for _ in range(2 * len(store.threads()) + 3):
+        store.schedule("tick").pause()
+        while self.sent.total() < 4:
+            self.sender(store)
+        for _ in range(2 * len(self.staged) + 12):
             self.world.time += 4000
             store.retry(status="stalled")
-            assert store.beat([self.job]).problems == []
+            assert store.beat(self.app).problems == []
         assert os.listdir(f"{store.root}/bonds/checkpoints") == ["stalled"]
         assert os.listdir(f"{store.root}/bonds/tmp") == []
         assert os.listdir(f"{store.root}/bonds/writing") == []
         assert not store.verify()
         assert (store.thread("count").load() or {"n": 0})["n"] >= self.count
+        for name in self.sent:
+            assert store.thread(name).result() == [([0, 1], 0), ([0, 1], 1)]
+            assert len(store.threads(prefix=f"{name}/")) == 4
+        assert {each.status for each in store.threads(prefix="tick@")} <= {"done"}
+        assert len(store.threads(prefix="tick@")) >= store.schedule("tick").info().fired
         for name in set(self.staged) - self.overridden:
             assert store.thread(name).result() == [f"{name} {n}" for n in range(3)]
 
@@ -215,6 +260,7 @@ def simulate(seed, rounds=12):
         ) as world.root,
         mock.patch.multiple(fs, os=world, fcntl=world.locks),
         mock.patch.object(clock, "now", lambda: round(world.time, 3)),
+        mock.patch.object(clock, "sleep", world.sleep),
         mock.patch.object(host, "token", lambda: world.rng.randbytes(8).hex()),
         mock.patch.object(mounts, "mount_of", lambda _: mount),
     ):
@@ -222,10 +268,11 @@ def simulate(seed, rounds=12):
         with open(f"{castore.Store(world.root).root}/bonds/config.toml", "w") as config:
             config.write('format = 2\n[heartbeat]\nquiet_after = "20s"\n')
         model = Model(world)
+        castore.Store(world.root).schedule("tick", "tick", every=300)
         world.run(
             [model.worker] * 3
             + [model.saver] * 2
-            + [model.producer, model.operator, model.operator],
+            + [model.producer, model.sender, model.operator, model.operator],
             rounds,
         )
         if world.errors:

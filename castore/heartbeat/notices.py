@@ -6,10 +6,9 @@ from castore.heartbeat.agenda import Entry
 from castore.heartbeat.app import OnStall
 from castore.schema import records as r
 from castore.storage import access
-from castore.storage.log.commit import commit
 from castore.storage.log.manifest import Log
 from castore.storage.root import Root
-from castore.system import host
+from castore.system import host, shelter
 from castore.views import diagnosis
 
 
@@ -37,14 +36,19 @@ class Notices:
         return [f"on_stall failed for {name!r}: {error!r}" for name, error in errors if error]
 
     def _notify(self, entry: Entry) -> None:
-        def decide(log: Log) -> r.Notified | None:
-            is_same = log.state.attempt == entry.state.attempt and is_owed(log.state)
-            return r.Notified(by=host.worker()) if is_same else None
+        def is_still_owed(log: Log) -> bool:
+            return log.state.attempt == entry.state.attempt and is_owed(log.state)
+
+        @shelter.sheltered
+        def mark(log: Log) -> None:
+            with log.exclusive:  # a commit would put it back on the agenda
+                if is_still_owed(log):
+                    log.append(r.Notified(by=host.worker()))
 
         root = self._root
         about = access.visit(
-            root, entry.impulse, lambda log: decide(log) and diagnosis.info(root, log)
+            root, entry.impulse, lambda log: is_still_owed(log) and diagnosis.info(root, log)
         )
         if about:
             self._on_stall(about)
-            access.visit(root, entry.impulse, lambda log: commit(root, log, decide))
+            access.visit(root, entry.impulse, mark)

@@ -4,7 +4,6 @@ A place is a lock on a file, so death frees it. A rate is the time of the last s
 """
 
 import math
-import random
 import re
 from collections.abc import Iterator
 from contextlib import suppress
@@ -18,7 +17,7 @@ from castore.errors import UsageError
 from castore.schema.records import Quota
 from castore.storage import config, layout
 from castore.storage.root import Root
-from castore.system import clock, fs, shelter
+from castore.system import clock, fs, host, shelter
 from castore.text import is_utf8
 
 POLL_S = 0.02  # for a place that is taken
@@ -29,7 +28,6 @@ _SKEW_MAX_S = 60
 _RATE, _BEGUN, _ABOUT = "rate", "begun", "limit.json"
 _ABOUT_BYTES = 4096
 _described: set[tuple[str, Quota]] = set()
-_random = random.SystemRandom()
 
 
 @dataclass(frozen=True)
@@ -153,7 +151,7 @@ class Place:
 
     def _free_places(self) -> Iterator[fs.File]:
         count = self.quota.concurrency
-        first = _random.randrange(count)
+        first = int(host.token(), 16) % count
         for number in range(count):
             if (file := self._open(f"place.{(first + number) % count}")).lock(wait=False):
                 yield file

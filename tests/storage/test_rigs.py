@@ -47,6 +47,8 @@ def test_two_nfs_clients(version):
     sizes = [
         "--commits",
         os.environ.get("NFS_COMMITS", 300),
+        "--outages",
+        int(version != "3"),
         "--kills",
         os.environ.get("NFS_KILLS", 15),
     ]

@@ -3,7 +3,9 @@ import pytest
 from tests.simulation import simulate
 
 
-@pytest.mark.parametrize("seed", range(10))
+@pytest.mark.parametrize(
+    "seed", [*range(4), *(pytest.param(n, marks=pytest.mark.slow) for n in range(4, 30))]
+)
 def test_safety_and_progress(seed):
     stats = simulate(seed)
     assert stats["steps"]

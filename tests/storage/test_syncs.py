@@ -71,6 +71,17 @@ def test_all_that_a_change_made_is_durable_on_return(bench, name):  # noqa: F811
     assert_all_is_durable(test.disk)
 
 
+def test_a_dead_writers_blob_does_not_come_back_once_it_is_swept(bench):  # noqa: F811
+    def blobs():
+        return {path for path in files(test.disk.image()) if path.endswith(".zst")}
+
+    test = bench("sweep")
+    test.disk.sync_everything()
+    before = blobs()
+    test.change()
+    assert blobs() < before
+
+
 def test_deleted_and_pruned_bytes_do_not_come_back(disk):
     store = castore.Store("disk/store")
     for name in ("deleted", "pruned"):

@@ -9,6 +9,9 @@ import time
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from pydoc_data.topics import topics
+from unittest import mock
+
+from castore.system import fs
 
 TEXT = "".join(dict.fromkeys(topics.values()))
 BENCHMARKS = {}
@@ -28,6 +31,16 @@ def timed(work):
     started = time.perf_counter()
     work()
     return time.perf_counter() - started
+
+
+@contextmanager
+def unsynced():
+    with (
+        mock.patch.object(fs, "SYNCED", fs.UPDATE),
+        mock.patch.object(fs.File, "sync", lambda _: None),
+    ):
+        yield
+    os.sync()
 
 
 def disk_bytes(path):

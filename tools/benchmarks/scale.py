@@ -5,13 +5,11 @@ import os
 import subprocess
 import sys
 import time
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from pathlib import Path
-from unittest import mock
 
 import castore
-from castore.system import fs
-from tools.benchmarks.harness import benchmark, timed
+from tools.benchmarks.harness import benchmark, timed, unsynced
 from tools.benchmarks.native import last_number
 
 TOUCH_ALL = """
@@ -31,16 +29,6 @@ print(marks[1][0] - marks[0][0] if sys.argv[2] == "memory" else marks[1][1])
 @castore.handler("parked")
 def parked():
     castore.ask("ok")
-
-
-@contextmanager
-def unsynced():
-    with (
-        mock.patch.object(fs, "SYNCED", fs.UPDATE),
-        mock.patch.object(fs.File, "sync", lambda _: None),
-    ):
-        yield
-    os.sync()
 
 
 @benchmark

@@ -8,9 +8,11 @@ import subprocess
 import sys
 import tempfile
 import time
+from functools import partial
 from pathlib import Path
 
 import castore
+from castore.heartbeat import presence
 from tools.torture import workload
 
 
@@ -101,28 +103,31 @@ def broken_claim(_):
     return "the late commit was refused"
 
 
+def start_daemon(root, app, log):
+    words = ["-C", root, "daemon", "--app", app, "--workers", "1", "--interval", "1s"]
+    return subprocess.Popen([sys.executable, "-m", "castore", *words], stderr=log)
+
+
 def daemons(options):
     """A daemon on each client. They are killed in turn while work is staged."""
     roots, stores = clients("daemons")
 
     def start(n):
-        words = ["daemon", "--app", "tools.torture.workload", "--workers", "1", "--interval", "1s"]
-        return subprocess.Popen(
-            [sys.executable, "-m", "castore", "-C", roots[n], *words], stderr=log
-        )
+        return start_daemon(roots[n], "tools.torture.workload", log)
 
     with tempfile.TemporaryFile("w+") as log:
         running, acks = [start(0), start(1)], workload.Acks()
         try:
             for turn in range(4):
                 for name in (f"job-{turn}-{n}" for n in range(10)):
-                    stores[turn % 2].stage(workload.job, name, thread=name)
+                    job = castore.options(workload.job, labels={"kind": "job"})
+                    stores[turn % 2].stage(job, name, thread=name)
                     workload.tell("staged", name)
                 until(lambda: acks.update().step[f"job-{turn}-4"])  # noqa: B023
                 running[turn % 2].kill()
                 running[turn % 2].wait()
                 running[turn % 2] = start(turn % 2)
-            until(lambda: stores[0].health().archived == 40)
+            until(lambda: all(t.status == "done" for t in stores[0].threads(prefix="job-")))
         finally:
             for daemon in running:
                 daemon.kill()
@@ -131,6 +136,97 @@ def daemons(options):
         assert "ERROR" not in (said := log.read()), said
     workload.finish(roots[0])
     return "40 runs, 4 daemons killed"
+
+
+def note(line):
+    with open(f"{os.environ['TORTURE_LOG']}.notes", "a") as notes:
+        notes.write(f"{line}\n")
+
+
+@castore.handler("alone", limit=castore.Limit("alone", concurrency=1))
+def alone(n):
+    note("in")
+    time.sleep(0.05)
+    note("out")
+    return n
+
+
+@castore.handler("family")
+def family():
+    return sum(castore.gather([castore.spawn(alone, n) for n in range(10)])) + castore.receive("n")
+
+
+fired = castore.handler("fired")(lambda: note(castore.current_run().thread))
+
+
+def workflows(_):
+    """Children under one limit, a message and a schedule, with a daemon on each client."""
+    roots, (one, other) = clients("workflows")
+    one.schedule("tick").remove()
+    running = [start_daemon(root, "tools.torture.nfs", subprocess.DEVNULL) for root in roots]
+    try:
+        until(lambda: len(presence.daemons(one._root)) == 2)
+        schedule = other.schedule("s", fired, every=1, missed="all", overlap="allow")
+        one.stage(family, thread="family")
+        other.thread("family").send("n", 100)
+        assert one.thread("family").result(wait=300) == 145
+        until(lambda: schedule.info().fired >= 5)
+        schedule.pause()
+        for thread in (firings := one.threads(prefix="s@")):
+            thread.result(wait=300)
+    finally:
+        for daemon in running:
+            daemon.kill()
+            daemon.wait()
+    notes = Path(f"{os.environ['TORTURE_LOG']}.notes").read_text().split()
+    assert [each for each in notes if "@" not in each] == ["in", "out"] * 10
+    assert sorted(each for each in notes if "@" in each) == [each.name for each in firings]
+    assert len(firings) == schedule.info().fired
+    return f"10 children one at a time, {len(firings)} firings"
+
+
+def shell(line):
+    subprocess.run(["bash", "-ec", line], check=True, env={"PATH": "/usr/sbin:/usr/bin"})
+
+
+def outages(options):
+    """The whole workload, while clients are cut off and the server restarts.
+
+    On v4 the lease is cut to 10 s, so that a long partition costs a client its locks. A worker may
+    then get a StorageError, but nothing that was acknowledged may be lost.
+    """
+    roots, _ = clients("outages")
+    is_v3 = "vers=3" in Path("/proc/mounts").read_text()
+
+    def restart():
+        short = "for f in lease grace; do echo 10 >/proc/fs/nfsd/nfsv4${f}time; done"
+        shell(f"rpc.nfsd 0; sleep 1; {short}; rpc.nfsd -N {4 if is_v3 else 3} 8")
+
+    def cut(client, seconds):
+        shell(f"ip link set to-{client} down; sleep {seconds}; ip link set to-{client} up")
+
+    def go_on():
+        enough = acks.update().commits + 30
+        until(lambda: acks.update().commits >= enough or acks.faults)
+
+    acks, allowed = workload.Acks(), [castore.StorageError]
+    pids = [workload.fork_worker(roots[n % 2], options.seed + n, allowed) for n in range(4)]
+    try:
+        for turn in range(options.outages):
+            for trouble in (
+                restart,
+                partial(cut, "ab"[turn % 2], 3),
+                partial(cut, "ba"[turn % 2], 25),
+            ):
+                go_on()
+                trouble()
+        go_on()
+    finally:
+        for pid in pids:
+            workload.kill(pid)
+    acks = workload.finish(roots[1])
+    workload.check(f"{os.environ['NFS_EXPORT']}/outages", acks)
+    return f"{acks.commits} commits, {options.outages} restarts, {2 * options.outages} partitions"
 
 
 def langgraph(_):
@@ -172,11 +268,13 @@ def rate(_):
 
 def main():
     scenarios = {
-        each.__name__: each for each in (handoff, broken_claim, rate, soak, daemons, langgraph)
+        each.__name__: each
+        for each in (handoff, broken_claim, rate, soak, daemons, workflows, langgraph, outages)
     }
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--commits", type=int, default=5000)
     parser.add_argument("--kills", type=int, default=100)
+    parser.add_argument("--outages", type=int, default=3, help="rounds of them")
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("scenarios", nargs="*", metavar="|".join(scenarios))
     options = parser.parse_args()

@@ -1,6 +1,7 @@
 """A mixed workload whose acknowledgements go to a file outside the store, and its check.
 
 It saves to shared threads that prune as they go, races to create names, runs and stages jobs,
+runs parents with children under a limit, sends messages, labels, streams, fires a schedule,
 beats with no quiet period so that folders keep moving, and deletes threads.
 """
 
@@ -24,6 +25,7 @@ def make_store(root):
     Path(root, "bonds/config.toml").write_text('format = 1\n[heartbeat]\nquiet_after = "0s"\n')
     with open(Path(root, "bonds/config.toml")) as config:
         os.fsync(config.fileno())
+    store.schedule("tick", tick, every="2s", overlap="allow")
     return store
 
 
@@ -41,6 +43,7 @@ class Acks:
         self.staged = set()
         self.step = defaultdict(int)  # every step below this one is recorded
         self.deleted = set()
+        self.parents, self.sent = set(), set()
         self.commits = 0
         self.faults = []
         self._read = 0
@@ -63,6 +66,10 @@ class Acks:
             self.faults.append(f"{name} was created twice")
         elif what == "staged":
             self.staged.add(name)
+        elif what == "parent":
+            self.parents.add(name)
+        elif what == "sent":
+            self.sent.add(name)
         elif what == "deleted":
             self.deleted.add(name)
         elif what == "step":
@@ -81,6 +88,8 @@ def blob(n):
 @castore.step
 def part(name, n):
     tell("step", name, n)
+    if n == 2:
+        castore.emit(name)
     return blob(3 * n) if n == 1 else n
 
 
@@ -89,6 +98,17 @@ def job(name):
     results = [part(name, n) for n in range(STEPS)]
     tell("step", name, STEPS)
     return results[-1]
+
+
+@castore.handler("parent", retry=castore.Retry(attempts=1000, delay=0))
+def parent(name):
+    child = castore.options(job, limit=castore.Limit("children", concurrency=2))
+    results = castore.gather([castore.spawn(child, f"{name}-{n}") for n in range(2)])
+    return [*results, castore.receive("go"), castore.receive("go", timeout=0, default=None)]
+
+
+tick = castore.handler("tick", retry=castore.Retry(attempts=1000, delay=0))(lambda: None)
+APP = [job, parent, tick]
 
 
 class Worker:
@@ -105,6 +125,7 @@ class Worker:
             self.race,
             self.start,
             self.start,
+            self.family,
             self.churn,
             self.beat,
         ]
@@ -119,7 +140,9 @@ class Worker:
         assert state["n"] >= floor, f"{name} went back from {floor} to {state['n']}"
         assert state["blob"] == blob(state["n"])
         n = state["n"] + 1
-        assert thread.save({"n": n, "blob": blob(n)}).op == n
+        state = {"n": n, "blob": blob(n)}
+        saved = thread.save(state) if n % 4 else thread.save(state, background=True).result()
+        assert saved.op == n
         tell("count", name, n)
 
     def race(self):
@@ -139,10 +162,18 @@ class Worker:
 
     def start(self):
         name = f"job-{os.urandom(5).hex()}"
-        self.store.stage(job, name, thread=name)
+        self.store.stage(castore.options(job, labels={"kind": "job"}), name, thread=name)
         tell("staged", name)
         if self.rng.random() < 0.5:
             self.store.run(job, name, thread=name)
+
+    def family(self):
+        """A message is sent again and again, until a sender lives to see it acknowledged."""
+        self.store.stage(parent, name := f"parent-{os.urandom(5).hex()}", thread=name)
+        tell("parent", name)
+        for name in sorted(self.acks.update().parents - self.acks.sent):
+            self.store.thread(name).send("go", name, id="once")
+            tell("sent", name)
 
     def churn(self):
         self.store.thread("churn").save({"blob": blob(self.rng.randrange(30))})
@@ -152,17 +183,19 @@ class Worker:
         tell("deleted", name)
 
     def beat(self):
-        problems = self.store.beat([job]).problems
+        problems = self.store.beat(APP).problems
         assert not problems, problems
 
 
-def fork_worker(root, seed):
+def fork_worker(root, seed, allowed=()):
     """Start a worker that runs until it is killed. Anything that it raises is a fault."""
     if pid := os.fork():
         return pid
     try:
         warnings.simplefilter("error", RuntimeWarning)
-        Worker(root, seed).run()
+        while True:
+            with suppress(*allowed):
+                Worker(root, seed).run()
     except BaseException:
         tell("fault", "worker", repr(traceback.format_exc()))
     os._exit(1)
@@ -187,6 +220,12 @@ def check(root, acks, *, deletions=True):
     for name in acks.staged:
         kinds = [each.kind for each in store.thread(name).history()]
         assert "stage" in kinds and kinds.count("step") >= acks.step[name], f"{name} lost a step"
+    assert acks.staged <= {each.name for each in store.threads(labels={"kind": "job"})}
+    for name in acks.parents:
+        assert store.thread(name).exists, f"{name} is lost"
+    for name in acks.sent:
+        assert not store.thread(name).send("go", id="once"), f"{name} lost its message"
+    assert store.schedule("tick").info().path == "tick"
     for name in acks.deleted if deletions else ():
         assert not store.thread(name).exists, f"{name} came back"
     return store
@@ -195,13 +234,21 @@ def check(root, acks, *, deletions=True):
 def finish(root):
     """With the killing over, beats finish every job and leave the tree tidy."""
     store = castore.Store(root, create=False)
-    for _ in range(2):
-        report = store.beat([job])
+    store.schedule("tick").pause()
+    for thread in store.threads(prefix="parent-"):
+        if "/" not in thread.name:
+            thread.send("go", thread.name, id="once")
+    for _ in range(4):
+        report = store.beat(APP)
         assert not report.problems, report.problems
     acks = Acks().update()
     check(root, acks)
     for name in acks.staged:
         assert store.thread(name).result() == STEPS - 1, name
+        assert {chunk.value for chunk in store.thread(name).follow()} == {name}
+    for name in acks.parents:
+        assert store.thread(name).result() == [STEPS - 1, STEPS - 1, name, None], name
+        assert len(store.threads(prefix=f"{name}/")) == 2, name
     left = os.listdir(Path(root, "bonds/checkpoints"))
     assert left == ["stalled"], left
     return acks
