@@ -2,10 +2,14 @@
 
 import asyncio
 import os
+import warnings
 from collections import deque
 from contextlib import suppress
+from contextvars import Context
 
 from castore.system import descriptors
+
+_WARN_AFTER_S = 5.0
 
 _inside: set["Admission"] = set()
 _waiting: deque["Admission"] = deque()
@@ -26,12 +30,15 @@ class Admission:
             _inside.add(self)
             return
         _waiting.append(self)
+        alarm = self._turn.get_loop().call_later(_WARN_AFTER_S, _warn, context=Context())
         try:
             _admit()
             await self._turn
         except BaseException:
             await self.__aexit__()
             raise
+        finally:
+            alarm.cancel()
 
     async def __aexit__(self, *_: object) -> None:
         if self not in _inside:
@@ -46,6 +53,16 @@ class Admission:
             _admit()
         else:
             self._turn.set_result(None)
+
+
+def _warn() -> None:
+    """If those inside wait for those outside, nothing else would say why all of them hang."""
+    warnings.warn(
+        f"runs are waiting to start: this process has file descriptors for "
+        f"{descriptors.attempts():,} at once; if they must run together, raise `ulimit -n`",
+        RuntimeWarning,
+        stacklevel=1,
+    )
 
 
 def _admit() -> None:

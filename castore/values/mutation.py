@@ -9,12 +9,12 @@ objects. `put_back` finds them all first, and then edits them where they are.
 
 An unregistered object, such as a method's `self`, is an *owner*. It is not known to be equal on
 replay: it may be newly made, or may have outlived the first attempt and hold the change already.
+If other runs have changed it since, an edit is made only where the owner is as the step found it.
 """
 
-import threading
-import weakref
-from collections import OrderedDict
+from collections.abc import Iterable
 from contextlib import suppress
+from itertools import zip_longest
 from typing import Any, NamedTuple
 
 from blake3 import blake3
@@ -26,14 +26,9 @@ from castore.values.decoding import Builder, Unbuilt
 from castore.values.encoding import Walker, sorted_json
 from castore.values.equality import ATOMS, is_atom
 from castore.values.refusals import Refused, shown
-from castore.values.watching import owners, views
+from castore.values.watching import histories, owners, views
 from castore.values.watching.fingerprints import fingerprint as fingerprint
-from castore.values.watching.parts import Mismatch, Part
-
-_MARKS_MAX = 100_000
-
-_marks: OrderedDict[tuple[int, str], weakref.ref[Any]] = OrderedDict()
-_marks_mutex = threading.Lock()
+from castore.values.watching.parts import Kind, Mismatch, Part
 
 
 class Watch:
@@ -41,14 +36,14 @@ class Watch:
 
     def __init__(self, arguments: dict[str, Any]) -> None:
         self._parts: dict[int, Part] = {}
+        self.last_edits: dict[int, dict[str, Any]] = {}  # that `changes` found
         mutable = [(k, v) for k, v in arguments.items() if type(v) not in ATOMS]
         # Owners last, so that what an argument shares with one has the surer place.
         for name, value in sorted(mutable, key=lambda each: watching.is_owner(each[1])):
-            self._note(name, value)
+            self._note([(value, None, name)])
 
-    def _note(self, name: str, argument: object) -> None:
+    def _note(self, pending: list[tuple[Any, Part | None, Any]]) -> None:
         parts = self._parts
-        pending: list[tuple[Any, Part | None, Any]] = [(argument, None, name)]
         for value, parent, step in pending:  # which grows meanwhile
             if id(value) not in parts and not is_atom(value):
                 part = parts[id(value)] = watching.part_of(value, parent, step)
@@ -56,13 +51,43 @@ class Watch:
                     if type(child) not in ATOMS:
                         pending.append((child, part, step))
 
-    def changes(self) -> Encoded | None:
-        """What the step changed, if anything. Raises `Unstorable` if it can't be put back."""
+    def objects(self) -> list[int]:
+        """The ids of the parts that could be changed."""
+        return [id for id, part in self._parts.items() if part.kind.name not in ("opaque", "tuple")]
+
+    def edited(self, ids: Iterable[int]) -> set[int]:
+        """Those of these parts that hold something else now."""
+        found = set()
+        for id in ids:
+            try:
+                if (part := self._parts.get(id)) and part.kind.edit(part, self._can_store):
+                    found.add(id)
+            except Exception:
+                found.add(id)
+        return found
+
+    def accept(self, ids: set[int]) -> None:
+        """Watch these parts, and all that they hold, from how they are now."""
+        stale = {
+            identity: part
+            for identity, part in self._parts.items()
+            if any(id(each.value) in ids for each in part.lineage())
+        }
+        self._parts = {id: part for id, part in self._parts.items() if id not in stale}
+        tops = [p for p in stale.values() if not (p.parent and id(p.parent.value) in stale)]
+        self._note([(part.value, part.parent, part.step) for part in tops])
+
+    def changes(self, run: str | None = "") -> Encoded | None:
+        """What the step changed, if anything. Raises `Unstorable` if it can't be put back.
+
+        `run` is the one that they are recorded for; None is for a mere look.
+        """
         edits = []
         for part in reversed(self._parts.values()):  # inner parts first
             with _Refusing(part):
                 if (edit := part.kind.edit(part, self._can_store)) is not None:
                     edits.append((part, edit))
+        self.last_edits = {id(part.value): edit for part, edit in edits}
         if not edits:
             return None
         edits.sort(key=lambda each: each[0].kind.turn)
@@ -73,8 +98,9 @@ class Watch:
             form = walker.describe(edits)
         if changed := [part.root.value for part, _ in edits if part.owner]:
             form["mark"] = blake3(sorted_json.encode(form)).hexdigest(12)
-            for owner in changed:
-                _mark(owner, form["mark"])
+            form["found"] = [_found(p.kind, p.before, e) if p.owner else None for p, e in edits]
+            for owner in changed if run is not None else ():
+                histories.of(owner).note(str(run), form["mark"])
         return walker.encoded({"$": "changes", "v": form}, copy=True)
 
     def _can_store(self, value: object) -> bool:
@@ -232,7 +258,7 @@ class _ChangeBuilder(Builder):
         return super()._tagged(tag, form)
 
 
-def put_back(arguments: dict[str, Any], described: Any) -> None:
+def put_back(arguments: dict[str, Any], described: Any, run: str = "") -> None:
     """Make in `arguments` the changes that `Watch.changes` described, given decoded.
 
     Raises `Diverged` if an argument is not as the step found it.
@@ -241,11 +267,14 @@ def put_back(arguments: dict[str, Any], described: Any) -> None:
         raise Damaged("a step's record of changes is not one", hint="run `castore verify`")
     form = described.form
     builder, changed = _ChangeBuilder(arguments, form), []
-    for place, kind, edit in form["edits"]:
+    for (place, kind, edit), found in zip_longest(form["edits"], form.get("found", ())):
         name = builder.argument_of(place)
-        changed.append(argument := arguments.get(name))
+        history = histories.History() if found is None else histories.of(arguments.get(name))
         try:
-            _apply(builder, place, kind, edit, _has_mark(argument, form.get("mark")))
+            only_from = found if history.has_moved_on(run, form.get("mark")) else None
+            outlived = form.get("mark") in history.marks
+            if _apply(builder, place, watching.KINDS[kind], edit, outlived, only_from):
+                changed.append(history)
         except Error:
             raise
         except Exception as error:
@@ -254,28 +283,45 @@ def put_back(arguments: dict[str, Any], described: Any) -> None:
                 f"the step changed its argument {name}, which is not now as it was then: {why}",
                 hint="build that argument the same way in every attempt, inside the handler",
             ) from error
-    for argument in changed if "mark" in form else ():
-        _mark(argument, form["mark"])
+    for history in changed if "mark" in form else ():
+        history.note(run, form["mark"])
 
 
-def _apply(builder: _ChangeBuilder, place: int, kind: str, edit: Any, outlived: bool) -> None:
+def _apply(
+    builder: _ChangeBuilder,
+    place: int,
+    kind: Kind,
+    form: Any,
+    outlived: bool,
+    only_from: str | None,
+) -> bool:
+    """Whether the edit was made."""
     try:
-        watching.KINDS[kind].apply(builder.at(place), builder.build(edit), outlived)
+        value, edit = builder.at(place), builder.build(form)
+        if only_from is not None and only_from != (_found(kind, kind.snapshot(value), edit) or 0):
+            return False
+        kind.apply(value, edit, outlived)
     except _Absent:
         pass
     except Mismatch:
-        if not outlived:
+        if not outlived and only_from is None:
             raise
+        return False
+    return True
 
 
-def _mark(owner: object, mark: str) -> None:
-    """Remember that this very object has had these changes."""
-    with _marks_mutex, suppress(TypeError):  # not everything takes a weak reference
-        _marks[id(owner), mark] = weakref.ref(owner)
-        if len(_marks) > _MARKS_MAX:
-            _marks.popitem(last=False)
-
-
-def _has_mark(owner: object, mark: str | None) -> bool:
-    known = _marks.get((id(owner), mark or ""))
-    return known is not None and known() is owner
+def _found(kind: Kind, snapshot: Any, edit: dict[str, Any]) -> str:
+    """A hash of what an edit replaces, as far as that is cheap to tell. Empty if it is not."""
+    seen: object
+    if isinstance(snapshot, dict):
+        keys = [*(key for key, _ in edit.get("set", ())), *edit.get("delete", ())]
+        seen = [each if is_atom(each := snapshot.get(key)) else "" for key in keys]
+    elif isinstance(snapshot, list):
+        seen = len(snapshot)
+    elif kind.name in ("random", "table"):
+        seen = snapshot
+    else:
+        return ""
+    with suppress(ValueError):  # an integer of thousands of digits
+        return blake3(ascii(seen).encode()).hexdigest(4)
+    return ""

@@ -3,10 +3,18 @@
 import inspect
 import os
 import threading
-from collections.abc import Callable
-from contextlib import AsyncExitStack, ExitStack, asynccontextmanager, contextmanager
-from contextvars import ContextVar
+from collections.abc import AsyncIterator, Callable
+from contextlib import (
+    AbstractAsyncContextManager,
+    AbstractContextManager,
+    AsyncExitStack,
+    ExitStack,
+    asynccontextmanager,
+    contextmanager,
+)
+from contextvars import Context, ContextVar, copy_context
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, TypeVar
 
 from castore.errors import Unregistered, UsageError
@@ -74,7 +82,7 @@ class Holder:
                         hint="use `await resource.aget()`",
                     )
                 if inspect.isgeneratorfunction(make):
-                    live = self._stack.enter_context(contextmanager(make)(**params))
+                    live = self._enter(contextmanager(make)(**params))
                 else:
                     live = make(**params)
                     if hasattr(live, "close"):
@@ -82,17 +90,58 @@ class Holder:
                 self._live.append((resource, live))
             return self._find(resource)[0]
 
+    def _enter(self, manager: AbstractContextManager[Any]) -> Any:
+        if holder.get() is not self:
+            return self._stack.enter_context(manager)
+        context = copy_context()  # whoever closes it may be in another
+        live = context.run(manager.__enter__)
+        self._stack.callback(context.run, manager.__exit__, None, None, None)
+        _take_over(context)
+        return live
+
+    async def _keep(self, manager: AbstractAsyncContextManager[Any]) -> Any:
+        """A run's resource outlives the task that acquired it, and a task group must be left by
+        the task that entered it. So it has a task of its own."""
+        import asyncio
+
+        loop, context = asyncio.get_running_loop(), copy_context()
+        acquired, unwanted = loop.create_future(), asyncio.Event()
+
+        async def keep() -> None:
+            async with manager as live:
+                acquired.set_result(live)
+                await unwanted.wait()
+
+        async def close() -> None:
+            unwanted.set()
+            if acquired.done():
+                await keeper
+            elif keeper.cancel():
+                await asyncio.wait([keeper])
+
+        keeper = loop.create_task(keep(), context=context)
+        try:
+            await asyncio.wait([acquired, keeper], return_when=asyncio.FIRST_COMPLETED)
+        except asyncio.CancelledError:
+            if not acquired.done():
+                keeper.cancel()
+            raise
+        finally:
+            self._async_stack.push_async_callback(close)
+        if not acquired.done():
+            keeper.result()
+        _take_over(context)
+        return acquired.result()
+
     async def aget(self, resource: "Resource") -> Any:
         make, params = resource._recipe()
         if not _is_async(make):
             return self.get(resource)
         if not self._find(resource):  # tasks may race here: all get the first, and all are closed
-            if inspect.isasyncgenfunction(make):
-                manager = asynccontextmanager(make)(**params)
-                live = await self._async_stack.enter_async_context(manager)
-            else:
-                live = await make(**params)
-                self._async_stack.push_async_callback(_close_async, live)
+            yields = make if inspect.isasyncgenfunction(make) else partial(_closing, make)
+            manager = asynccontextmanager(yields)(**params)
+            enter = self._keep if holder.get() is self else self._async_stack.enter_async_context
+            live = await enter(manager)
             self._live.append((resource, live))
         return self._find(resource)[0]
 
@@ -111,10 +160,22 @@ def _is_async(make: Callable[..., Any]) -> bool:
     return inspect.iscoroutinefunction(make) or inspect.isasyncgenfunction(make)
 
 
-async def _close_async(live: Any) -> None:
-    close = getattr(live, "aclose", None) or getattr(live, "close", None)
-    if close and inspect.isawaitable(closing := close()):
-        await closing
+async def _closing(make: Callable[..., Any], /, **params: Any) -> AsyncIterator[Any]:
+    live = await make(**params)
+    try:
+        yield live
+    finally:
+        close = getattr(live, "aclose", None) or getattr(live, "close", None)
+        if close and inspect.isawaitable(closing := close()):
+            await closing
+
+
+def _take_over(context: Context) -> None:
+    """Let the caller see the context variables that a factory has set."""
+    ours = copy_context()
+    for variable, value in context.items():
+        if variable not in ours or ours[variable] is not value:
+            variable.set(value)
 
 
 holder: ContextVar[Holder | None] = ContextVar("castore_resources", default=None)

@@ -18,6 +18,6 @@ def undo(fix):
     elif fix == "order":
         turnstile.Turnstile._is_still = lambda self: self._ticks > 8
     elif fix == "timers":
-        turnstile.Timers.adopt = lambda *_: None
+        turnstile.timers.names = lambda _: ()
     else:
         raise ValueError(fix)

@@ -110,3 +110,14 @@ try:
 except castore.StorageError as error: print(error.hint)
 """
     assert "ulimit -n" in limited(256, code)
+
+
+def test_runs_that_wait_long_for_descriptors_say_so(store, monkeypatch):
+    monkeypatch.setattr("castore.system.descriptors.attempts", lambda: 1)
+    monkeypatch.setattr("castore.system.admission._WARN_AFTER_S", 0)
+
+    async def main():
+        await asyncio.gather(*(store.arun(asyncio.sleep, 0.2, thread=name) for name in "ab"))
+
+    with pytest.warns(RuntimeWarning, match="ulimit -n"):
+        asyncio.run(main())

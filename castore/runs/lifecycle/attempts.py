@@ -29,7 +29,7 @@ class Attempt:
 
     def __init__(self, run: Run, handler: AnyHandler) -> None:
         self.run, self.handler = run, handler
-        run.handler, run.timeout_s = handler, run.job.timeout or handler.timeout
+        run.begin(handler)
         self.scope, self.holder = Scope(run), resources.Holder()
         self.result: Any = None
         self.error: BaseException | None = None
@@ -42,6 +42,7 @@ class Attempt:
         position.current.set(position.Position(self.scope))
         position.last_call.set("")
         position.last_answer.set(0)
+        position.parked_until.set(0)
 
     def arguments(self) -> Arguments:
         def read(log: Log) -> Arguments:

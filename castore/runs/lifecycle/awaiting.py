@@ -70,19 +70,19 @@ async def _drive(attempt: Attempt) -> None:
         return
 
     async def handle() -> None:
-        attempt.scope.owner = asyncio.current_task()
+        attempt.scope.owner = position.caller()
         try:
             attempt.result = await (
                 attempt.handler._invoke(attempt.scope, arguments) if arguments else begun
             )
         except BaseException as error:
             attempt.error = error
-            run.has_failed = not (attempt.scope.parked or run.waiting or run.paused)
+            run.has_failed = not (attempt.scope.parked or run.waiting or run.paused or run.unwound)
             run.is_interrupted(error)
-        run.has_ended = True
+        run.has_ended = not run.unwound  # its other tasks may still have cleaning up to do
 
     task = loop.create_task(handle(), context=attempt.context)
-    turnstile = run.turnstiles[loop] = Turnstile(run, run.script())
+    turnstile = run.turnstile = run.turnstiles[loop] = Turnstile(run)
     left_s = run.timeout_s and run.timeout_s - (time.monotonic() - run.began)
     alarm = loop.call_later(left_s + 0.001, _time_out, run, task) if left_s is not None else None
     try:
@@ -91,6 +91,7 @@ async def _drive(attempt: Attempt) -> None:
     except BaseException as error:
         attempt.error = error
     finally:
+        run.has_ended = True
         turnstile.close()
         if alarm:
             alarm.cancel()
@@ -110,7 +111,7 @@ def _cancel_all(run: Run, task: "asyncio.Task[None]") -> None:
 async def _until_at_rest(attempt: Attempt, task: "asyncio.Task[None]") -> None:
     """Steps that a failure or a gate left running in other tasks get to finish."""
     run, is_told = attempt.run, False
-    while not task.done() or run.in_flight:
+    while not task.done() or _is_unwinding(run) or run.in_flight:
         try:
             if task.done() and not is_told and run.is_interrupted():
                 raise asyncio.CancelledError
@@ -118,6 +119,19 @@ async def _until_at_rest(attempt: Attempt, task: "asyncio.Task[None]") -> None:
         except asyncio.CancelledError as error:
             run.interruption, is_told = run.interruption or error, True
             _cancel_all(run, task)
+
+
+def _is_unwinding(run: Run) -> bool:
+    """Whether a task has cleanup left. Those that Cancelled can't reach are cancelled, last."""
+    turnstile = run.turnstile
+    if not run.unwound or run.fatal or run.interruption or turnstile is None:
+        return False
+    tasks = [each for each in run.tasks if not each.done() and each.get_loop() is turnstile.loop]
+    if not (turnstile.calls or run.in_flight or any(each in run.unwinding_tasks for each in tasks)):
+        for each in tasks:
+            run.unwinding_tasks.add(each)
+            turnstile.when_still(each.cancel)
+    return bool(tasks)
 
 
 async def arun(ask: Callable[[], Request]) -> Any:

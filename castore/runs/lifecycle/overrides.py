@@ -248,7 +248,7 @@ def _cancel(root: Root, by: str | None, why: str, unwind: bool, log: Log) -> Non
         state = log.state
         if not unwind or state.shape != "run" or not (state.attempt or state.op > 1):
             return status.mark(_signed(r.Cancel(), by, why), state, "cancel")  # nothing to undo
-        if state.unwind:
+        if state.unwind and state.status in ("pending", "held"):  # it has yet to get the last
             return None
         # It can't be undone until someone says whether its `once` step happened.
         event: status.Event | None = None if state.unsettled else "unwind"

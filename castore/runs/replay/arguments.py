@@ -1,5 +1,6 @@
 """When two calls have the same arguments."""
 
+import re
 import weakref
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
@@ -15,6 +16,12 @@ LARGE_BYTES = 256 * 1024  # more than this is not worked on in an event loop
 
 _SHOWN_CHARS = 100
 _PROBED_ITEMS = 2000
+# The frames of a printed traceback, in JSON. They differ in a replay, where the step did not run.
+_FRAMES = re.compile(
+    rb"(?:  \+ Exception Group | {2,40}\| (?:Exception Group )?)?"
+    rb"Traceback \(most recent call last\):\\n"
+    rb'(?:(?: +\|   |  (?! *[|+]))(?:[^\\"]|\\[^n])*+\\n)*+'
+)
 
 
 class Digests(NamedTuple):
@@ -70,10 +77,12 @@ class Recorded:
         """With `defaults`, `value` is a call's arguments by name. Raises Unstorable."""
         given = without_defaults(value, defaults) if defaults else value
         if given is value and type(value) is dict and _is_flat(value):  # as most calls are
-            digest = hashed(text := encoding.sorted_json.encode(value))
-            return Digests(digest, digest, _shown(text))
-        text = equality.normal_form(given, where, self.stand_in if self._known else None)
+            text = encoding.sorted_json.encode(value)
+        else:
+            text = equality.normal_form(given, where, self.stand_in if self._known else None)
         alike = spelled = hashed(text)
+        if b"Traceback (most" in text:
+            alike = hashed(_FRAMES.sub(b"", text))
         if (given is not value or b'"$":' in text) and b'"$":"known"' not in text:
             spelled = hashed(text := encoding.canonical(value, where))
         return Digests(spelled, alike, _shown(text))

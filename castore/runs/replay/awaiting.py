@@ -2,7 +2,8 @@
 
 import asyncio
 import contextvars
-from collections.abc import Callable
+import sys
+from collections.abc import Awaitable, Callable
 from functools import partial
 from typing import Any
 
@@ -21,6 +22,16 @@ _CACHED = object()
 async def outcome(call: Call, work: Callable[[], Any], begun: Any, is_large: bool) -> Any:
     """`begun` is what the function gave, if it has been called already."""
     turnstile = Turnstile.of(call.run)
+    turnstile.calls += 1
+    try:
+        return await _outcome(call, turnstile, work, begun, is_large)
+    finally:
+        turnstile.calls -= 1
+
+
+async def _outcome(
+    call: Call, turnstile: Turnstile, work: Callable[[], Any], begun: Any, is_large: bool
+) -> Any:
     if call.digests is None:
         solo = turnstile.solo()
         try:
@@ -52,7 +63,7 @@ def _go_on(call: Call, caller: Any) -> None:
 
 
 async def _wait(
-    call: Call, ticket: Ticket, on_cancel: Callable[[], object]
+    call: Call, ticket: Ticket, on_cancel: Callable[[asyncio.CancelledError], object]
 ) -> asyncio.CancelledError | None:
     """Wait for the call's turn. One that is cancelled takes its turn too, and is raised in then."""
     cancel = None
@@ -61,16 +72,19 @@ async def _wait(
             await ticket.wait()
             return cancel
         except asyncio.CancelledError as error:
-            if Turnstile.of(call.run).is_parking and not call.run.is_interrupted():
+            turnstile = Turnstile.of(call.run)
+            if turnstile.is_sparing and not (call.run.fatal or call.run.is_interrupted()):
+                continue
+            if turnstile.is_parking and not call.run.is_interrupted():
                 raise  # the work may end by itself, and be recorded
             cancel = error
-            on_cancel()
+            on_cancel(error)
 
 
 async def _replay(
     call: Call, record: r.Step, turnstile: Turnstile, ticket: Ticket, is_large: bool
 ) -> asyncio.CancelledError | None:
-    def cue() -> None:
+    def cue(_: object = None) -> None:
         ticket.ready = True
         if not ticket.is_in:
             turnstile.replay(ticket, record)
@@ -110,6 +124,7 @@ class _Live:
         self._call, self._turnstile, self._ticket = call, turnstile, ticket
         self._is_large = is_large
         self._is_dropped = self._has_started = False
+        self._anyio_scope: Any = None
         self._trouble: BaseException | None = None  # castore's own, which is no failure of the step
 
     async def run(self, work: Callable[[], Any], begun: Any) -> asyncio.CancelledError | None:
@@ -124,19 +139,22 @@ class _Live:
             raise cancel or self._trouble
         return cancel
 
-    def _drop(self) -> None:
+    def _drop(self, cancel: asyncio.CancelledError) -> None:
         if not self._ticket.turn:
             self._is_dropped = True
-            if self._has_started:
+            if self._anyio_scope and "cancel scope" in str(cancel):
+                self._anyio_scope.cancel()
+            elif self._has_started and self._call.task:
                 self._call.task.cancel()
 
     def _end(self, task: "asyncio.Task[None]") -> None:
         call, ticket = self._call, self._ticket
         call.run.in_flight.pop(call.slot, None)
+        call.changes.leave()
         call.task = None
         if not ticket.turn:
             self._trouble = self._trouble or asyncio.CancelledError()
-            self._turnstile.ended(ticket)
+            self._turnstile.ended(ticket, call.record)
         ticket.is_durable = call.slot in call.run.recorded
         ticket.ready = True
         self._turnstile.kick()
@@ -145,7 +163,7 @@ class _Live:
         call, self._has_started = self._call, True
         try:
             try:
-                result = await self._tries(work, begun)
+                result = await self._in_anyio_scope(partial(self._tries, work, begun))
                 settle: Callable[[], None] = (
                     call.take_cached if result is _CACHED else partial(call.succeed, result)
                 )
@@ -156,12 +174,8 @@ class _Live:
                     call.run.exit = error
                 call.record.dropped = self._is_dropped
                 settle = partial(call.fail, error)
-            self._turnstile.ended(ticket := self._ticket)
-            call.record.awaited, call.record.turn, call.record.timers = (
-                True,
-                ticket.turn,
-                ticket.timers,
-            )
+            self._turnstile.ended(self._ticket, call.record)
+            call.record.awaited = True
             if not self._is_large:
                 call.changes.collect(call.record)
             await to_the_end(self._settle, settle)
@@ -170,6 +184,14 @@ class _Live:
         finally:
             if asyncio.iscoroutine(begun):
                 begun.close()  # in case it was never awaited
+
+    async def _in_anyio_scope(self, work: Callable[[], Awaitable[Any]]) -> Any:
+        """AnyIO's cancels reach the work as AnyIO would bring them, so that its shields hold."""
+        if "anyio._backends._asyncio" not in sys.modules:
+            return await work()
+        with sys.modules["anyio"].CancelScope() as self._anyio_scope:
+            return await work()
+        raise asyncio.CancelledError
 
     def _settle(self, settle: Callable[[], None]) -> None:
         self._call.changes.collect(self._call.record)
@@ -187,6 +209,7 @@ class _Live:
                 await to_the_end(call.start)
                 return _CACHED
             await offload(call.changes.watch) if self._is_large else call.changes.watch()
+        call.changes.share(call.slot, is_sync=False)
         while True:
             try:
                 if begun is None:

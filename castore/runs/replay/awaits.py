@@ -87,7 +87,7 @@ def wait(
 def _look(run: Run, ask: r.Ask) -> bool:
     """What came first wins, however late the run looks."""
     with run.mutex:
-        run.inbox = run.inbox or _Inbox(run)
+        run.inbox = run.inbox or Inbox(run)
     with run.inbox.mutex:
         ends: dict[int, tuple[float, str]] = {}
         for number, name in enumerate(ask.children):
@@ -140,7 +140,7 @@ def _copy(run: Run, log: Log, record: r.Record, key: str) -> Encoded:
     return Encoded(stored.value.type, reader.read(stored))
 
 
-class _Inbox:
+class Inbox:
     """A run's unread messages. It reads no further back than the oldest of them."""
 
     def __init__(self, run: Run) -> None:

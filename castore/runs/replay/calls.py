@@ -5,7 +5,7 @@ import threading
 import time
 from collections.abc import Mapping
 from functools import partial
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from castore.errors import Abort, Cancelled, Diverged, Unstorable
 from castore.runs import policy
@@ -19,6 +19,9 @@ from castore.runs.replay.scopes import Scope
 from castore.schema import records as r
 from castore.storage.content.packing import Encoded
 from castore.values import decoding, encoding, equality
+
+if TYPE_CHECKING:
+    from asyncio import Task
 
 GENERATOR_HINT = "collect its items and return them, as in `list(...)`, or make each item a step"
 
@@ -72,8 +75,9 @@ class Call:
         self.given = watched.values()
         self.has_begun = False  # whether an error from here on is the step's own
         self._is_late = self.run.has_ended
-        self.is_cancellable = scope.is_cancellable(self.caller)
-        self.task: Any = None  # that does an async call's work
+        # A step that undoes something for another failure is still wanted after a cancel.
+        self.is_cancellable = scope.is_cancellable(self.caller) and not scope.is_cleaning_up
+        self.task: Task[None] | None = None  # that does an async call's work
         self.place: Place | None = None  # in its limit
         self._cached_as = ""
         self._found: dict[str, Encoded] | None = None
@@ -273,6 +277,8 @@ class Call:
         """Hand the outcome to the handler."""
         error, self.error = self.error, None  # it must not outlive the handler's use of it
         if error is None:
+            if failed_until := self.run.ended_by.get(self.slot):
+                self.scope.failed_until = max(self.scope.failed_until, failed_until)
             return self.result
         self.note_failure(error)
         try:
@@ -281,8 +287,8 @@ class Call:
             del error
 
     def note_failure(self, error: BaseException) -> None:
-        if self.record.cancelled:
-            self.scope.cancelled(position.caller())
+        if self.record.cancelled and self.slot in self.run.recorded:
+            self.scope.cancelled(position.caller(), self.run.recorded[self.slot].at)
         elif self._unrecorded or (self.recorded and not self._is_answer(error)):
             record = self._write_failure if self._unrecorded else None
             self.scope.failures.add(catching.Failed(self.slot, error, record))

@@ -21,7 +21,7 @@ class Failed:
     def __init__(self, slot: str, error: BaseException, record: Callable[[], None] | None) -> None:
         self.slot, self.record = slot, record
         self.error: BaseException | None = error  # until it is caught
-        self.caller = position.caller()
+        self.caller: position.Caller | None = position.caller()
 
 
 class Failures:

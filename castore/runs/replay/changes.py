@@ -1,13 +1,14 @@
 """Recording what a step changes in its arguments, and putting it back.
 
-Steps that are under way together may share an argument. A change is surely one step's own only if
-it was made all at once, after that step's last await, with no other change outstanding.
+Steps that are under way together may share an object. A change to it is surely one async step's own
+only if it was made all at once, after that step's last await, with no other change outstanding.
+Steps in threads each record all that has changed since they began, and a replay needs every one.
 """
 
 import time
 import types
 import warnings
-from collections.abc import Awaitable, Callable, Generator, Iterator
+from collections.abc import Awaitable, Callable, Generator
 from functools import partial
 from typing import Any
 
@@ -15,15 +16,14 @@ from blake3 import blake3
 
 from castore.errors import Diverged, Unstorable
 from castore.runs.replay import position
-from castore.runs.replay.run import Run
+from castore.runs.replay.run import SHARERS, Run
+from castore.runs.replay.sharing import QUICK_S
 from castore.schema import records as r
 from castore.storage.content.packing import Encoded
 from castore.text import command, quoted, storable
-from castore.values import decoding, equality, mutation
+from castore.values import decoding, encoding, equality, mutation
 
 KEY = "changes"
-
-_QUICK_S = 0.005  # arguments that take longer to look at are not looked at for every await
 
 
 def digest_of(encoded: Encoded) -> str:
@@ -40,46 +40,65 @@ class Changes:
         self._run = run
         self.arguments = {k: v for k, v in arguments.items() if type(v) not in equality.ATOMS}
         self.encoded: dict[str, Encoded] = {}
+        self.slot = ""
+        self.is_followed = False  # whether it is known when the step runs, and when it waits
         self._watch: mutation.Watch | None = None
-        self._is_clean = False  # whether nothing had changed when the step last went on
+        self._is_clean = False  # whether nothing shared had changed when the step last went on
         self._is_quick = True
-        self._met_changes = False  # of another step's, when it began
-        self._loop: object = None
+        self._is_threads = False
 
     def watch(self) -> None:
         if self.arguments:
-            self._loop = position.running_loop()
-            oldest = next(self._sharers(), None)
-            self._met_changes = bool(oldest and not (self._loop and oldest[1]._is_unchanged()))
             self._watch = mutation.Watch(self.arguments)
 
-    def _is_unchanged(self) -> bool:
-        started = time.thread_time()
-        try:
-            return self._is_quick and self._watch is not None and self._watch.changes() is None
-        except Unstorable:
-            return False
-        finally:
-            self._is_quick &= time.thread_time() - started < _QUICK_S
+    def share(self, slot: str, *, is_sync: bool) -> None:
+        """Others may have the same objects from now on, until `leave`."""
+        if self._watch:
+            in_thread = not position.running_loop()
+            self.slot, self._is_threads = slot, in_thread
+            self._run.sharing.join(self)
+            self._is_clean = is_sync and not in_thread and self._finds_no_change()
 
-    def _sharers(self) -> Iterator[tuple[str, "Changes"]]:
-        ours = set(map(id, self.arguments.values()))
-        for slot, call in list(self._run.in_flight.items()):
-            other = call.changes
-            if other is not self and other._watch and ours & set(map(id, other.arguments.values())):
-                yield slot, other
+    def leave(self) -> None:
+        if self.arguments:
+            self._run.sharing.leave(self)
+
+    def objects(self) -> list[int]:
+        return watch.objects() if (watch := self._watch) else []
+
+    def edited(self, ids: list[int]) -> set[int]:
+        return watch.edited(ids) if (watch := self._watch) else set()
+
+    def accept(self, ids: set[int]) -> None:
+        if watch := self._watch:
+            watch.accept(ids)
+
+    def _finds_no_change(self) -> bool:
+        sharing = self._run.sharing
+        if not (shared := sharing.shared_by(self)):
+            return True
+        if not self._is_quick:
+            return False
+        started = time.thread_time()
+        sharing.step_goes_on(shared)
+        is_clean = not sharing.outstanding(shared)
+        self._is_quick = time.thread_time() - started < QUICK_S
+        return is_clean
 
     @types.coroutine
     def during(self, awaitable: Awaitable[Any]) -> Generator[Any, Any, Any]:
         """Await an async step's work, and look at its arguments each time that it goes on."""
         steps: Any = awaitable.__await__() if hasattr(awaitable, "__await__") else awaitable
-        resume, given = steps.send, None
+        resume, given, sharing = steps.send, None, self._run.sharing
+        self.is_followed = True
         while True:
-            self._is_clean = len(self._run.in_flight) > 1 and self._is_unchanged()
+            self._is_clean = self._finds_no_change()
             try:
                 awaited = resume(given)
             except StopIteration as stop:
                 return stop.value
+            finally:
+                sharing.step_rests(sharing.shared_by(self))
             try:
                 resume, given = steps.send, (yield awaited)
             except BaseException as error:
@@ -89,25 +108,36 @@ class Changes:
         """Once the work is over. A change that can't be put back is noted in the record."""
         watch, self._watch = self._watch, None
         try:
-            if watch is None or (encoded := watch.changes()) is None:
+            if watch is None or (encoded := watch.changes(self._run.id)) is None:
                 return
-            self._require_own()
+            self.encoded = {KEY: encoded} | self._settle(watch.last_edits)
         except Unstorable as error:
             record.unrepeatable = storable(error.message)
             what = f"thread {self._run.name!r} can't be resumed past {record.slot!r}: {error}"
             warnings.warn(what, RuntimeWarning, stacklevel=4)
             return
-        self.encoded = {KEY: encoded}
+        finally:
+            if not self._is_threads:
+                self.leave()
         self._note(partial(digest_of, encoded))
 
-    def _require_own(self) -> None:
-        for slot, other in self._sharers():
-            if self._met_changes or not self._is_clean or other._loop is not self._loop:
-                raise Unstorable(
-                    f"an argument that {slot!r} also had was changed, by one of the two",
-                    hint="return the change as the step's result, and make it in the handler",
-                )
-            other._watch = mutation.Watch(other.arguments)
+    def _settle(self, edits: dict[int, dict[str, Any]]) -> dict[str, Encoded]:
+        """Deal with the steps that hold what has been edited. Returns more for the record."""
+        sharing = self._run.sharing
+        shared = sharing.shared_by(self) & edits.keys()
+        others = [each for each in sharing.holders(shared) if each is not self]
+        if not others:
+            return {}
+        if self._is_threads and all(each._is_threads for each in others):
+            if not any("runs" in edits[id] for id in shared):
+                return {SHARERS: encoding.encode([each.slot for each in others], "")}
+        elif self._is_clean and not any(each._is_threads for each in others):
+            sharing.settle(shared)
+            return {}
+        raise Unstorable(
+            f"an argument that {others[0].slot!r} also had was changed, by one of the two",
+            hint="return the change as the step's result, and make it in the handler",
+        )
 
     def put_back(self, record: r.Step) -> None:
         run, slot = self._run, record.slot
@@ -118,7 +148,8 @@ class Changes:
         digest = run.digest_of(slot, KEY)
         if not self._has_happened(digest):
             try:
-                mutation.put_back(self.arguments, run.load(lambda: run.recorded[slot], KEY))
+                described = run.load(lambda: run.recorded[slot], KEY)
+                mutation.put_back(self.arguments, described, run.id)
             except Diverged as error:
                 raise run.diverged(
                     f"can't replay {slot!r}: {error.message}", slot, error.hint
@@ -128,13 +159,13 @@ class Changes:
     def repeat(self, encoded: Encoded) -> None:
         """Make the changes that the same call made in another run."""
         self._watch, self.encoded = None, {KEY: encoded}
-        mutation.put_back(self.arguments, decoding.decode(encoded))
+        mutation.put_back(self.arguments, decoding.decode(encoded), self._run.id)
         self._note(partial(digest_of, encoded))
 
     def _has_happened(self, digest: str) -> bool:
         """The change may have been the handler's own, made while an async step was under way."""
         try:
-            again = self._watch and self._watch.changes()
+            again = self._watch and self._watch.changes(None)
         except Unstorable:
             return False
         return bool(again and digest_of(again) == digest)

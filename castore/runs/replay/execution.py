@@ -4,7 +4,7 @@ import inspect
 from collections.abc import Callable
 from typing import Any
 
-from castore.runs.replay import bounds
+from castore.runs.replay import bounds, rota
 from castore.runs.replay.arguments import are_large
 from castore.runs.replay.calls import Call
 from castore.system import clock
@@ -15,20 +15,29 @@ def run_sync(call: Call, work: Callable[[], Any]) -> Any:
     if call.digests is None:
         call.identify()
     call.scope.go_on(call.caller)
-    if recorded := call.recorded:
-        if recorded.awaited or (recorded.by and _seems_async(call)):
-            return run_async(call, work)
+    recorded = call.recorded
+    if recorded and (recorded.awaited or (recorded.by and _seems_async(call))):
+        return run_async(call, work)
+    turn = rota.turn_for(call)
+    if recorded:
+        if turn:
+            turn.wait()
         call.replay()
         return call.give()
     call.run.in_flight[call.slot] = call
     call.place = place = bounds.place_for(call) if call.spec.quota else None
     begun = None
     try:
-        begun = _work(call, work)
+        if turn:
+            rota.rest()
+        begun = _work(call, work, turn)
     finally:
         call.run.in_flight.pop(call.slot, None)
+        call.changes.leave()
         if place and begun is None:
             place.release()
+        if turn:
+            turn.wait()
     return call.give() if begun is None else run_async(call, work, begun)
 
 
@@ -38,16 +47,17 @@ def _seems_async(call: Call) -> bool:
     return call.spec.seems_async or any(getattr(each, "awaited", False) for each in others)
 
 
-def _work(call: Call, work: Callable[[], Any]) -> Any:
+def _work(call: Call, work: Callable[[], Any], turn: rota.Turn | None) -> Any:
     """Returns the awaitable, if the function turns out to give one."""
     is_cached = call.spec.version is not None and call.reuse()
     call.changes.watch()
+    call.changes.share(call.slot, is_sync=True)
     while True:
         try:
             call.has_begun = False
             if is_cached:
                 call.start()
-                call.run.stamp(call.record)
+                _take_turn(call, turn)
                 call.has_begun = False
                 return call.take_cached()
             if call.place:
@@ -61,18 +71,22 @@ def _work(call: Call, work: Callable[[], Any]) -> Any:
             if call.run.is_interrupted(error) or not call.has_begun:
                 raise
             if (delay_s := call.retry_delay(error)) is None:
+                _take_turn(call, turn, durable=False)
                 call.changes.collect(call.record)
-                call.run.stamp(call.record, durable=False)
                 return call.fail(error)
         else:
             if type(result) not in ATOMS and inspect.isawaitable(result):
                 return result
+            _take_turn(call, turn)
             call.changes.collect(call.record)
-            call.run.stamp(call.record)
             return call.succeed(result)
         if call.place:
             call.place.release()
         clock.sleep(delay_s)
+
+
+def _take_turn(call: Call, turn: rota.Turn | None, *, durable: bool = True) -> None:
+    turn.take() if turn else call.run.stamp(call.record, durable=durable)
 
 
 def run_async(call: Call, work: Callable[[], Any], begun: Any = None) -> Any:

@@ -81,7 +81,7 @@ def pass_gate(
         raise scope.park(caller) from None
     run.pass_gate(slot)
     if run.answers[slot].cancelled:
-        scope.cancelled(caller)
+        scope.cancelled(caller, run.answers[slot].at)
         catching.raise_from(run.id, slot, calls.cancellation(run))
     return slot
 
@@ -114,6 +114,10 @@ def settled(
         run.waiting.append(asked)
         run.lets_children_unwind = True
         return False
+    if asked.children and not cancelled and asked.at < run.state.unwind:
+        # Cleanup, and cancelled again. Asking anew shows that the cancel is no reason to wake it.
+        record.deadline = asked.deadline
+        asked = run.commit(record, question) or asked
     is_over = asked.deadline is not None and clock.now() >= asked.deadline
     if look and not cancelled and look(asked):
         return True

@@ -38,6 +38,15 @@ def of(function: Any, owner: type | None = None) -> str:
     return storable(f"{module_name(getattr(home, '__module__', None) or '')}:{where}#{body}")
 
 
+def split(code: str) -> tuple[str, str]:
+    """A record's `code`, as its function and the label of its instance or closure."""
+    return (code[:-9], code[-8:]) if code[-9:-8] == "~" else (code, "")
+
+
+def place_of(cls: type) -> str:
+    return storable(f"{module_name(str(cls.__module__))}:{cls.__qualname__}")
+
+
 def owner_of(instance: object) -> type:
     return instance if isinstance(instance, type) else type(instance)
 

@@ -1,7 +1,9 @@
 """Telling a request to stop from a failure of the work."""
 
+import inspect
 import signal
 from collections.abc import Iterator
+from functools import partial
 from itertools import pairwise
 from types import FrameType
 
@@ -43,10 +45,26 @@ def is_interruption(error: BaseException) -> bool:
 def _signal_handled(frame: FrameType, caller: FrameType) -> int | None:
     """Python calls a signal's handler with its number, and the frame that it has interrupted."""
     code, given = frame.f_code, list[object]()
-    for name in code.co_varnames[: code.co_argcount + 1]:
+    names = code.co_varnames[: code.co_argcount + bool(code.co_flags & inspect.CO_VARARGS)]
+    for name in names:
         value = frame.f_locals.get(name)
         given += value if type(value) is tuple else [value]
     for number, interrupted in pairwise(given):
         if interrupted is caller and isinstance(number, int):
             return number
+    # It may have deleted them, as unused.
+    if any(each is caller for each in given) or not set(names) <= frame.f_locals.keys():
+        return next((each for each in _STOPS if _code_of(signal.getsignal(each)) is code), None)
     return None
+
+
+def _code_of(handler: object) -> object:
+    while isinstance(handler, partial):
+        handler = handler.func
+    return getattr(handler, "__code__", None) or getattr(type(handler).__call__, "__code__", None)
+
+
+def has_had_ctrl_c(loop: object) -> bool:
+    """`asyncio.run` turns a Ctrl-C into a cancel of its task, and raises it only at the end."""
+    runner = getattr(getattr(signal.getsignal(signal.SIGINT), "func", None), "__self__", None)
+    return getattr(runner, "_loop", None) is loop and getattr(runner, "_interrupt_count", 0) > 0

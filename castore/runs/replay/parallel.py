@@ -2,6 +2,8 @@
 
 import contextvars
 import inspect
+import itertools
+import sys
 from collections.abc import (
     Awaitable,
     Callable,
@@ -11,14 +13,13 @@ from collections.abc import (
     MappingView,
     Set,
 )
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from typing import Any, TypeVar, overload
 
-from castore.errors import Cancelled, Unstorable
-from castore.runs.replay import calls, failures, position, scopes, steps
+from castore.errors import Abort, Cancelled, Unstorable
+from castore.runs.replay import calls, failures, position, rota, scopes, steps
 from castore.runs.replay.run import Parked
 from castore.runs.replay.scopes import Scope
-from castore.schema import records as r
 from castore.storage import config
 from castore.text import shorten
 from castore.values import equality
@@ -26,6 +27,8 @@ from castore.values.encoding import Nothing
 
 T = TypeVar("T")
 U = TypeVar("U")
+
+_SORTED = "~"  # before an item's number in its slots
 
 
 @overload
@@ -42,12 +45,12 @@ def map(function: Callable[[Any], Any], items: Iterable[Any], *, workers: int = 
     """
     fan = _Fan(function, items, config.positive(workers, "workers"))
     if steps.is_async(function):
-        return _in_tasks(fan, lambda index: function(fan.items[index]))
+        return _in_tasks(fan)
     if not fan.items and position.running_loop():
         return Nothing()
     _in_threads(fan)
     # A lambda or a plain decorator shows that it is async only in what it gives.
-    return _in_tasks(fan, fan.begun.pop) if fan.begun else fan.finish()
+    return _in_tasks(fan) if fan.begun else fan.finish()
 
 
 class _Fan:
@@ -57,12 +60,16 @@ class _Fan:
         self.results: list[Any] = [None] * len(self.items)
         self.errors: dict[int, BaseException] = {}
         self.begun: dict[int, Any] = {}  # awaitables
+        self.failed_until = 0
+        self.todo = iter(range(len(self.items)))
         self.stopped = False
         self.scopes: dict[int, Scope] = {}  # of the branches that have not ended well
         self.parent = parent = position.recording_scope("map")
         if parent:
             self._enter(parent, items)
-        if isinstance(items, Set) and not isinstance(items, MappingView) and not self._is_old():
+        is_set = isinstance(items, Set) and not isinstance(items, MappingView)
+        self.mark = _SORTED if is_set and not self._is_old() else ""
+        if self.mark:
             with suppress(Unstorable):  # then only its steps' arguments can show a new order
                 self.items = equality.in_order(self.items)
 
@@ -73,18 +80,34 @@ class _Fan:
             given = items if isinstance(items, set | frozenset) else self.items
             stem = parent.stem(name, calls.digests_of(parent.run, given, "map's items"))
         self.slot = parent.slot(stem, mark="*")
-        self.unwinding = not parent.is_cancellable(self.caller)
+        self.cancelled_at = parent.cancelled_at if parent.has_been_cancelled(self.caller) else 0
+        self.is_cleanup = parent.is_cleaning_up
+        self.parked_until = position.parked_until.get()
         parent.go_on(self.caller)
         if parent.unconfirmed and parent.run.lease:
             parent.confirm(self.slot, name)
 
     def _is_old(self) -> bool:
         """The first release took a set as it came, and its records go on in that order."""
-        recorded = list(self.parent.run.recorded.values()) if self.parent else []
-        ours = (each for each in recorded if each.slot.startswith(f"{self.slot}/"))
-        return any(
-            isinstance(each, r.Step) and not (each.code or each.by or each.fetched) for each in ours
-        )
+        if not self.parent:
+            return False
+        with self.parent.run.mutex:
+            begun, ours = list(self.parent.run.last_in_scope), f"{self.slot}/"
+        return any(each.startswith(ours) and not each.startswith(ours + _SORTED) for each in begun)
+
+    def branch(self, index: int) -> Scope:
+        assert self.parent is not None
+        if index not in self.scopes:
+            scope = self.scopes[index] = Scope(self.parent.run, f"{self.slot}/{self.mark}{index}/")
+            scope.cancelled_at, scope.is_cleanup = self.cancelled_at, self.is_cleanup
+            scope.failed_until = self.parent.failed_until
+        return self.scopes[index]
+
+    def begin(self, index: int) -> None:
+        with _Branch(self, index):
+            result = self.results[index] = self.function(self.items[index])
+            if inspect.isawaitable(result):
+                self.begun[index] = result
 
     def indexes(self, todo: Iterator[int]) -> Iterator[int]:
         for index in todo:
@@ -97,8 +120,8 @@ class _Fan:
         """What the branches have left unsettled is now for the map's caller to catch."""
         for scope in self.scopes.values():
             assert self.parent is not None
-            if scope.unwinding and not self.unwinding:
-                self.parent.cancelled(position.caller())
+            if scope.cancelled_at > self.cancelled_at:
+                self.parent.cancelled(position.caller(), scope.cancelled_at)
             for each in scope.failures.open:
                 each.caller = position.caller()
                 self.parent.failures.add(each)
@@ -112,12 +135,16 @@ class _Fan:
             if any(isinstance(error, Parked) for error in self.errors.values()):
                 raise parent.park(self.caller)
             self.hand_up()
+            position.parked_until.set(self.parked_until)
+            parent.failed_until = max(parent.failed_until, self.failed_until)
         if not self.errors:
             return self.results
         failed = sorted(self.errors)
-        # An item that was cancelled takes the whole map with it.
-        cancelled = [index for index in failed if isinstance(self.errors[index], Cancelled)]
-        error = self.errors[(cancelled or failed)[0]]
+        # An item that was cancelled, or that aborts the run, takes the whole map with it.
+        final = [
+            i for kind in (Cancelled, Abort) for i in failed if isinstance(self.errors[i], kind)
+        ]
+        error = self.errors[(final or failed)[0]]
         first = ", ".join(f"[{i}] {shorten(repr(self.items[i]), 60)}" for i in failed[:3])
         note = f"{len(failed):,} of the map's {len(self.items):,} items failed: {first}"
         failures.add_note(error, note + ", …" * (len(failed) > 3))
@@ -138,20 +165,23 @@ class _Branch:
     def __enter__(self) -> None:
         fan, index = self._fan, self._index
         if fan.parent:
-            if index not in fan.scopes:
-                prefix = f"{fan.slot}/{index}/"
-                fan.scopes[index] = Scope(fan.parent.run, prefix, unwinding=fan.unwinding)
-            fan.scopes[index].owner = position.caller()
-            self._last_call = position.last_call.set(
-                fan.scopes[index].prefix + ">" * self._is_awaiting
-            )
-            self._token = position.current.set(position.Position(fan.scopes[index]))
+            scope = fan.branch(index)
+            scope.owner = position.caller()
+            self._tokens: list[contextvars.Token[Any]] = [
+                position.current.set(position.Position(scope)),
+                position.last_call.set(scope.prefix + ">" * self._is_awaiting),
+                # So that the next item does not take this one's gates for its own.
+                position.last_answer.set(position.last_answer.get()),
+                position.parked_until.set(position.parked_until.get()),
+            ]
 
     def __exit__(self, _: object, error: BaseException | None, __: object) -> bool:
         fan, index = self._fan, self._index
         if scope := fan.scopes.get(index):
-            position.current.reset(self._token)
-            position.last_call.reset(self._last_call)
+            fan.parked_until = max(fan.parked_until, position.parked_until.get())
+            fan.failed_until = max(fan.failed_until, scope.failed_until)
+            for token in self._tokens:
+                token.var.reset(token)
             if error is not None and scope.run.is_interrupted(error):
                 fan.stopped = True
                 return isinstance(error, Parked)
@@ -165,31 +195,40 @@ class _Branch:
         if error is not None:
             fan.errors[index] = error
             if scope and not scope.parked:
-                scope.has_failed = True
-        elif scope and index not in fan.begun and scope.unwinding == fan.unwinding:
+                scope.has_failed = not scope.cancelled_at  # else its tasks may be cleaning up
+        elif scope and index not in fan.begun and scope.cancelled_at == fan.cancelled_at:
             del fan.scopes[index]
         return True
 
 
 def _in_threads(fan: _Fan) -> None:
-    todo = iter(range(len(fan.items)))
+    """It stops at the first item that gives an awaitable."""
+    loop = position.running_loop()
 
     def work() -> None:
-        for index in fan.indexes(todo):
-            with _Branch(fan, index):
-                result = fan.results[index] = fan.function(fan.items[index])
-                if inspect.isawaitable(result):
-                    fan.begun[index] = result
+        for index in fan.indexes(fan.todo):
+            fan.begin(index)
+            if fan.begun:
+                return
+
+    def work_as(worker: rota.Worker | None) -> None:
+        if loop:  # which is held up meanwhile, so a lambda can call `asyncio.gather`
+            sys.modules["asyncio"].set_event_loop(loop)
+        with worker.working() if worker else nullcontext():
+            work()
 
     if fan.workers <= 1:
         work()
         return
     from concurrent.futures import ThreadPoolExecutor
 
+    workers = fan.parent.run.rota.hire(fan.workers) if fan.parent else [None] * fan.workers
     with ThreadPoolExecutor(fan.workers, "castore-map") as pool:
         try:
+            if fan.parent:
+                rota.rest()
             for future in [
-                pool.submit(contextvars.copy_context().run, work) for _ in range(fan.workers)
+                pool.submit(contextvars.copy_context().run, work_as, each) for each in workers
             ]:
                 future.result()
         except BaseException as error:  # on Ctrl-C, finish the steps in flight and start no more
@@ -199,15 +238,18 @@ def _in_threads(fan: _Fan) -> None:
             raise
 
 
-async def _in_tasks(fan: _Fan, begin: Callable[[int], Awaitable[Any]]) -> list[Any]:
+async def _in_tasks(fan: _Fan) -> list[Any]:
     import asyncio
 
-    todo = iter(sorted(fan.begun) or range(len(fan.items)))
+    todo = itertools.chain(sorted(fan.begun), fan.todo)
 
     async def work() -> None:
         for index in fan.indexes(todo):
-            with _Branch(fan, index):
-                fan.results[index] = await begin(index)
+            if index not in fan.begun:
+                fan.begin(index)
+            if index in fan.begun:
+                with _Branch(fan, index):
+                    fan.results[index] = await fan.begun.pop(index)
 
     workers = [asyncio.ensure_future(work()) for _ in range(fan.workers)]
     try:

@@ -14,8 +14,12 @@ from blake3 import blake3
 from castore.errors import Diverged, Fatal, UsageError
 
 if TYPE_CHECKING:
+    from asyncio import AbstractEventLoop, Task
+
     from castore.runs.replay.run import Run
     from castore.runs.replay.scopes import Scope
+
+    Caller = Task[Any] | threading.Thread
 
 active: set["Run"] = set()
 os.register_at_fork(after_in_child=active.clear)
@@ -31,6 +35,7 @@ class Position(NamedTuple):
 current: ContextVar[Position | None] = ContextVar("castore_position", default=None)
 last_call: ContextVar[str] = ContextVar("castore_last_call")  # the slot of this task's latest
 last_answer: ContextVar[int] = ContextVar("castore_last_answer", default=0)  # its op count
+parked_until: ContextVar[int] = ContextVar("castore_parked_until", default=0)  # an offset
 
 
 class at:
@@ -48,14 +53,15 @@ class at:
         current.reset(self._token)
 
 
-def running_loop() -> Any:
+def running_loop() -> "AbstractEventLoop | None":
     asyncio = sys.modules.get("asyncio")
-    return asyncio and asyncio._get_running_loop()
+    return asyncio._get_running_loop() if asyncio else None
 
 
-def caller() -> Any:
+def caller() -> "Caller":
     """The task that is calling, or else the thread."""
-    return (running_loop() and sys.modules["asyncio"].current_task()) or threading.current_thread()
+    task = sys.modules["asyncio"].current_task() if running_loop() else None
+    return task or threading.current_thread()
 
 
 def recording_scope(name: str, once: bool = False) -> "Scope | None":

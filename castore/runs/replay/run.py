@@ -4,16 +4,20 @@ import sys
 import threading
 import time
 import weakref
+from bisect import bisect
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping
+from functools import partial
 from itertools import count
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from blake3 import blake3
 
 from castore.errors import Conflict, Diverged, TimedOut
 from castore.runs.replay import identities, interruptions, position
 from castore.runs.replay.arguments import Recorded
+from castore.runs.replay.rota import Rota
+from castore.runs.replay.sharing import Sharing
 from castore.schema import records as r
 from castore.schema.records import Record, State, Value
 from castore.storage import access
@@ -27,10 +31,20 @@ from castore.threads.claims import Lease
 from castore.units import show_duration
 from castore.values import decoding
 
+if TYPE_CHECKING:
+    import asyncio
+
+    from castore.runs.handlers import Handler
+    from castore.runs.replay.awaits import Inbox
+    from castore.runs.replay.calls import Call
+    from castore.runs.replay.emitting import Emitter
+    from castore.runs.replay.turnstile import Turnstile
+
 T = TypeVar("T")
 R = TypeVar("R", bound=Record)
 
 FRESH, SPAWN, SEND = "fresh:", "spawn:", "send:"  # start the names of castore's own steps
+SHARERS = "sharers"  # a record's value: the steps whose changes it may hold as well
 
 pausing = threading.Event()  # set when this process should hand its runs back
 
@@ -86,26 +100,48 @@ class Run:
         self.unwound = False  # whether Cancelled has been raised in it
         self.lets_children_unwind = False
         self.old_branches: set[str] = set()
-        self.in_flight: dict[str, Any] = {}  # calls by slot
-        self.turnstiles: dict[Any, Any] = {}  # by event loop
+        self.in_flight: dict[str, Call] = {}  # by slot
+        self.turnstiles: dict[asyncio.AbstractEventLoop | None, Turnstile] = {}
+        self.turnstile: Turnstile | None = None  # of an async handler's own loop
+        self.timer_counts: Counter[str] = Counter()
+        self.from_threads: set[str] = set()  # the slots taken by threads that are no map's
+        self.tasks: weakref.WeakSet[asyncio.Task[Any]] = weakref.WeakSet()  # that have made calls
+        self.unwinding_tasks: weakref.WeakSet[asyncio.Task[Any]] = weakref.WeakSet()
+        self.sharing = Sharing()
+        self.neighbours: dict[str, set[str]] = {}  # by function: the labels that are in reach
         self.known = Recorded()
-        self.handler: Any = None
-        self.emitter: Any = None  # made by the first `emit`
-        self.inbox: Any = None  # made by the first `receive`
-        self.spawned: dict[str, Any] = {}  # the handlers of its children, by path
+        self.handler: Handler[..., Any] | None = None
+        self.emitter: Emitter | None = None  # made by the first `emit`
+        self.inbox: Inbox | None = None  # made by the first `receive`
+        self.spawned: dict[str, Handler[..., Any]] = {}  # for its children, by path
         self.waits_in_place = False  # for a limit: no beat may come to start it again
-        self.queues: dict[Any, Any] = {}  # of async steps, for each limit
+        self.queues: dict[tuple[object, r.Quota], asyncio.Lock] = {}  # by loop and limit
         self.blocked_by: r.Quota | None = None
         self.timeout_s: float | None = None
         self.began = time.monotonic()
         self.spent: dict[int, float] = {}
         self.mutex = threading.RLock()
-        self._outer = list(interruptions.related(sys.exception()))  # its caller is handling these
+        self._outer: list[BaseException] = []  # its caller is handling these
+        self._outer_loop: object = None
         self._names_checked = False
         self._fenced: State | None = None  # a state in which this attempt is the current one
         self._load(log)
-        last_turn = max((each.turn for each in self.script()), default=0)
-        self.next_turn = count(last_turn + 1).__next__
+        script = [each for each in (*self.recorded.values(), *self.patches.values()) if each.turn]
+        self.next_turn = count(max((each.turn for each in script), default=0) + 1).__next__
+        self._scripts: dict[str, list[r.Call]] = {}  # by the outermost item of a map
+        for record in script:
+            for item in {"", _item_of(record.slot)}:
+                self._scripts.setdefault(item, []).append(record)
+        self._with_sharers = [
+            slot for slot, each in self.recorded.items() if SHARERS in each.values
+        ]
+        self.rota = Rota(each.turn for each in script if _is_a_threads(each))
+
+    def begin(self, handler: "Handler[..., Any]") -> None:
+        """Call this where the handler is called from."""
+        self.handler, self.timeout_s = handler, self.job.timeout or handler.timeout
+        self._outer = list(interruptions.related(sys.exception()))
+        self._outer_loop = position.running_loop()
 
     def _load(self, log: Log) -> None:
         self.recorded: dict[str, r.Step | r.Ask] = {}
@@ -116,13 +152,19 @@ class Run:
         self._discarded: set[str] = set()
         self.emitted = Emitted()
         self.once: set[str] = set()  # the slots of steps that must not repeat
+        self.began_at: list[int] = []  # the offset of each attempt
+        self.ended_by: dict[str, int] = {}  # failures that ended one, and where
         state = log.state
         for record in log.records(state.job if state.shape == "graph" or state.first_job else 0):
             if isinstance(record, r.Call):
                 self._note(record)
             elif isinstance(record, r.Chunks):
                 self.emitted.note(record)
+            elif isinstance(record, r.Attempt):
+                self.began_at.append(record.at)
             elif isinstance(record, r.Retried | r.Fail):
+                if isinstance(record, r.Fail) and record.recorded:
+                    self.ended_by[record.step] = record.at
                 self._discarded.update(record.forget)
                 for slot in record.forget:
                     self.recorded.pop(slot, None)
@@ -170,13 +212,21 @@ class Run:
         """Tells this round of this run from every other."""
         return f"{self.id}+{self.job.restart}" if self.job.restart else self.id
 
-    def script(self) -> list[r.Call]:
-        """The records that have a place in the order of an event loop."""
-        return [each for each in (*self.recorded.values(), *self.patches.values()) if each.turn]
+    def script(self, prefix: str) -> dict[str, r.Call]:
+        """The records in that scope that have a turn."""
+        return {
+            each.slot: each
+            for each in self._scripts.get(_item_of(prefix), ())
+            if each.slot.startswith(prefix)
+        }
 
     def pass_gate(self, slot: str) -> None:
         if slot not in self._discarded:
-            position.last_answer.set(max(position.last_answer.get(), self.answers[slot].op))
+            answer = self.answers[slot]
+            position.last_answer.set(max(position.last_answer.get(), answer.op))
+            # An answer from outside is seen by the next attempt.
+            later = self.began_at[bisect(self.began_at, answer.at) :][:1] if answer.by else []
+            position.parked_until.set(max(position.parked_until.get(), answer.at, *later))
 
     def was_before_gate(self, slot: str) -> bool:
         """Whether it was recorded while the calling task was parked, and so is another task's."""
@@ -203,6 +253,10 @@ class Run:
                     return True
             if self.is_cancelled_from_outside():
                 self.interruption = sys.modules["asyncio"].CancelledError()
+            elif self.turnstile is None:  # a sync handler may have started a loop of its own
+                loop = position.running_loop()
+                if loop and loop is not self._outer_loop and interruptions.has_had_ctrl_c(loop):
+                    self.interruption = KeyboardInterrupt()
         return self.interruption is not None
 
     def stop(self) -> BaseException:
@@ -299,7 +353,7 @@ class Run:
     def check_names(self) -> None:
         """A renamed step must stop the run before its work is done again under the new name."""
         if not self._names_checked:
-            self._names_checked = True
+            self._check_sharers()
             for record in self.unused():
                 defined = record.name in identities.defined or record.name.startswith(
                     (FRESH, SPAWN, SEND)
@@ -307,6 +361,20 @@ class Run:
                 if isinstance(record, r.Step) and not defined:
                     what = f"recorded the step {record.name!r}, which the code no longer has"
                     raise self.diverged(what, record.slot)
+            self._names_checked = True
+
+    def _check_sharers(self) -> None:
+        """A step must not run again if another's record holds a part of its changes."""
+        for slot in self._with_sharers:
+            for other in self.load(partial(self.recorded.__getitem__, slot), SHARERS):
+                if other not in self.recorded:
+                    again = command("retry", self.name, f"--step {quoted(slot)}")
+                    raise self.diverged(
+                        f"can't be resumed past {slot!r}: an argument that {other!r} also had "
+                        "was changed, by one of the two, and that step did not end",
+                        slot,
+                        f"have the steps return what they change; `{again}` runs it again",
+                    )
 
     def check_not_moved(self, name: str, digest: str, slot: str) -> None:
         """Likewise a recorded call that the code has moved into or out of a map or a task."""
@@ -334,6 +402,8 @@ class Run:
 
     def check_all_used(self) -> None:
         for record in self.unused():
+            if self.timer_counts and _is_a_bare_threads(record):
+                continue  # a timeout may ring before the thread that it gives up on has started
             what = "step" if isinstance(record, r.Step) else "gate"
             raise self.diverged(
                 f"recorded the {what} {record.slot!r}, which the code no longer reaches",
@@ -400,6 +470,19 @@ def digest_of(reader: Reader, stored: Stored) -> str:
 def scope_of(slot: str) -> str:
     """The branch of `castore.map` that a slot is in. Names and keys have their slashes escaped."""
     return slot[: slot.rfind("/") + 1]
+
+
+def _item_of(slot: str) -> str:
+    return "/".join(slot.split("/")[:2]) if "/" in slot else ""
+
+
+def _is_a_threads(record: r.Call) -> bool:
+    return isinstance(record, r.Step) and not record.awaited and not record.timers
+
+
+def _is_a_bare_threads(record: r.Call) -> bool:
+    is_sync = isinstance(record, r.Step) and not record.awaited
+    return is_sync and record.turn > 0 and "@" in record.slot.rpartition("/")[2]
 
 
 def _family(slot: str) -> str:

@@ -7,34 +7,40 @@ go by their arguments, so that a change in one of them moves no other: `parse@1f
 
 import functools
 import sys
+import threading
 import weakref
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from blake3 import blake3
 
-from castore.runs.replay import identities, position
+from castore.runs.replay import identities, position, twins
 from castore.runs.replay.arguments import Digests
 from castore.runs.replay.catching import Failures
 from castore.runs.replay.run import Parked, Run, scope_of
 from castore.schema import records as r
 from castore.text import storable
 
+if TYPE_CHECKING:
+    from castore.runs.replay.position import Caller
+
 
 class Scope:
     """A handler's body, or one branch of a map."""
 
-    def __init__(self, run: Run, prefix: str = "", *, unwinding: bool = False) -> None:
+    def __init__(self, run: Run, prefix: str = "") -> None:
         self.run, self.prefix = run, prefix
         self.owner = position.caller()
-        self.parked: list[Any] = []  # the callers that have parked
+        self.parked: list[Caller] = []  # the callers that have parked
         self.has_failed = False  # as a branch, though tasks that it began may still be there
         self.unconfirmed = False  # whether a fresh value was read, and nothing has started since
         self.failures = Failures(run)
-        self.unwinding = unwinding  # whether Cancelled has been raised in it
-        self._uncancelled: weakref.WeakSet[Any] | None = None  # tasks that have yet to get theirs
+        self.cancelled_at = 0  # the offset of the record at which Cancelled was last raised in it
+        self.is_cleanup = False  # as a branch of a map that an `except` block has called
+        self.failed_until = 0  # the end of an attempt whose failure it has since got past
+        self._uncancelled: weakref.WeakSet[Caller] | None = None  # tasks yet to get theirs
         self._numbers: dict[tuple[str, str, int], int] = {}
 
-    def enter(self) -> Any:
+    def enter(self) -> "Caller":
         """Let a call in, unless the attempt is on its way out. Returns the caller."""
         run, caller = self.run, position.caller()
         if run.fatal:
@@ -46,6 +52,8 @@ class Scope:
             or any(not isinstance(error, Exception) for error in run.handling())
         ):
             raise Parked  # a `finally` block: its steps wait for the run to come back
+        if not isinstance(caller, threading.Thread):
+            run.tasks.add(caller)
         return caller
 
     def stem(self, name: str, digests: Digests) -> str:
@@ -58,9 +66,11 @@ class Scope:
 
     def slot(self, stem: str, name: str = "", code: str = "", mark: str = "#") -> str:
         """Take the first slot that is free, and holds no record of another function."""
-        run, series = self.run, (stem + mark, code, "@" in stem and position.last_answer.get())
+        run, caller = self.run, position.caller()
+        function, label = identities.split(code)
+        series = stem + mark, function, "@" in stem and position.last_answer.get()
         with run.mutex:
-            number = self._numbers.get(series, 0)
+            number, passed_over = self._numbers.get(series, 0), []
             while True:
                 number += 1
                 slot = (
@@ -69,9 +79,13 @@ class Scope:
                     + ("" if stem[-1] == "]" and number == 1 else f"{mark}{number}")
                 )
                 is_taken = slot in run.used or ("@" in stem and run.was_before_gate(slot))
-                if not is_taken and not self._is_anothers(slot, name, code):
-                    break
-            self._numbers[series] = number
+                if not is_taken and not self._is_anothers(slot, name, function):
+                    if not (label and self._is_a_twins(slot, function, label)):
+                        break
+                    passed_over.append(number - 1)
+            self._numbers[series] = min([number, *passed_over])
+            if isinstance(caller, threading.Thread) and caller is not self.owner:
+                run.from_threads.add(slot)
             run.used.add(slot)
         position.last_call.set(slot)
         return slot
@@ -79,9 +93,10 @@ class Scope:
     def _is_anothers(self, slot: str, name: str, code: str) -> bool:
         record = self.run.recorded.get(slot)
         try:
-            return record is not None and identities.is_anothers(record.code, code, name)
+            recorded = identities.split(record.code)[0] if record else ""
+            return identities.is_anothers(recorded, code, name)
         except identities.Unclear as unclear:
-            if any(each.code == code for each in self.run.recorded.values()):
+            if any(identities.split(each.code)[0] == code for each in self.run.recorded.values()):
                 return True
             raise self.run.diverged(
                 f"recorded {slot!r}, which could be of {code.rpartition('#')[0]} or of {unclear}",
@@ -89,6 +104,16 @@ class Scope:
                 hint='give the new one of the two another name, with step(name="..."), '
                 "or call it under castore.patched",
             ) from None
+
+    def _is_a_twins(self, slot: str, function: str, label: str) -> bool:
+        """Whether the record was made for another instance or closure, and that one is here."""
+        run, record = self.run, self.run.recorded.get(slot)
+        theirs = identities.split(record.code)[1] if record else ""
+        if theirs in ("", label):
+            return False
+        if function not in run.neighbours:
+            run.neighbours[function] = twins.labels_in_reach(function)
+        return theirs in run.neighbours[function]
 
     def match(self, slot: str, kind: type[r.Call], digests: Digests) -> Any:
         """The record in that slot, if there is one, provided that it is of the same call."""
@@ -106,14 +131,14 @@ class Scope:
     def is_over(self) -> bool:
         return self.has_failed or self.run.has_failed
 
-    def go_on(self, caller: Any) -> None:
+    def go_on(self, caller: "Caller") -> None:
         """Call this before a sync call is made. Whatever has failed so far is recorded first."""
         if self.failures.open:
             if not self.is_over:
                 self.failures.judge(caller, caller is self.owner)
             self.failures.record()
 
-    def park(self, caller: Any) -> Parked:
+    def park(self, caller: "Caller") -> Parked:
         self.parked.append(caller)
         if turnstile := self.run.turnstiles.get(position.running_loop()):
             turnstile.park()
@@ -125,24 +150,46 @@ class Scope:
             self.run.commit(r.Intent(slot=slot, name=name))
             self.unconfirmed = False
 
-    def is_cancellable(self, caller: Any) -> bool:
-        """Whether a cancel that unwinds would land in this call, and not find it cleaning up."""
-        if not self.unwinding or self._uncancelled is None:
-            return not self.unwinding
+    def has_been_cancelled(self, caller: "Caller") -> bool:
+        """Whether the caller has had its Cancelled, and so is cleaning up."""
+        if not self.cancelled_at or self._uncancelled is None:
+            return bool(self.cancelled_at)
         if self.run.handling():
             self._uncancelled.discard(caller)
-        return caller in self._uncancelled
+        return caller not in self._uncancelled
 
-    def cancelled(self, caller: Any) -> None:
+    @property
+    def is_cleaning_up(self) -> bool:
+        """Whether the call is made in an `except` or `finally` block that an error has led to."""
+        return self.is_cleanup or bool(self.run.handling())
+
+    def is_cancellable(self, caller: "Caller") -> bool:
+        """Whether a cancel that unwinds would land in this call.
+
+        A handler that has swallowed one and gone on gets the next.
+        """
+        if not self.has_been_cancelled(caller):
+            return True
+        return self.run.state.unwind > self.cancelled_at and not self.is_cleaning_up
+
+    def cancelled(self, caller: "Caller", at: int) -> None:
         """Cancelled is being raised in that caller. Each other task gets it at its next call."""
-        if not self.unwinding and position.running_loop():
+        run, loop = self.run, position.running_loop()
+        if loop and (not self.cancelled_at or self.cancelled_at < run.state.unwind < at):
             self._uncancelled = weakref.WeakSet(sys.modules["asyncio"].all_tasks() - {self.owner})
-        self.unwinding = self.run.unwound = True
+        self.cancelled_at, run.unwound = max(self.cancelled_at, at), True
         if self._uncancelled is not None:
             self._uncancelled.discard(caller)
+        if not isinstance(caller, threading.Thread) and (turnstile := run.turnstiles.get(loop)):
+            run.unwinding_tasks.add(caller)
+            caller.add_done_callback(turnstile.spare)
 
     def has_records_ahead(self) -> bool:
-        """Whether an earlier attempt got past this point. Other items of a map do not count."""
+        """Whether an earlier attempt got past this point.
+
+        Other items of a map do not count, nor what was recorded while the caller could not go on.
+        """
+        since = max(self.failed_until, position.parked_until.get())
         parts = self.prefix.split("/")[:-1]
         maps = [
             ("/".join(parts[: n + 1]) + "/", "/".join(parts[: n + 2]) + "/")
@@ -150,7 +197,8 @@ class Scope:
         ]
         for record in self.run.unused():
             there = scope_of(record.slot)
-            if not any(there.startswith(fan) and not there.startswith(item) for fan, item in maps):
+            is_aside = any(there.startswith(fan) and not there.startswith(own) for fan, own in maps)
+            if record.at > since and not is_aside:
                 return True
         return False
 

@@ -30,7 +30,8 @@ def spawn(target: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> str:
         mark = blake3(f"{run.key}\n{call.slot}".encode()).hexdigest(6)
         call.record.child = name = f"{run.name[:_STEM_CHARS]}/{handler.path}-{mark}"
         # A child of the cleanup must not be cancelled for the cancel that it cleans up after.
-        chosen = options if call.is_cancellable else replace(options, detached=True)
+        is_cleanup = scope.has_been_cancelled(call.caller) or bool(run.state.unwind)
+        chosen = replace(options, detached=True) if is_cleanup else options
         Request(
             run.root, name, handler, arguments, options=chosen, parent=(run.name, run.id)
         ).stage()

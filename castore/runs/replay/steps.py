@@ -12,7 +12,7 @@ from castore.runs import policy
 from castore.runs.limits import Limit, quota_of
 from castore.runs.options import read_timeout
 from castore.runs.policy import Errors, Retry
-from castore.runs.replay import caching, identities, position
+from castore.runs.replay import caching, identities, position, twins
 from castore.runs.replay.calls import GENERATOR_HINT, Call, Spec
 from castore.runs.replay.execution import run_async, run_sync
 from castore.text import choices_hint, storable
@@ -143,6 +143,7 @@ def _wrap(function: Callable[..., Any], spec: Spec) -> Callable[..., Any]:
         seems_async=is_async(inspect.unwrap(function)),
     )
     identities.define(spec.name, spec.code, getattr(function, "__module__", None) or "builtins")
+    spec = spec._replace(code=spec.code + twins.of_function(function))
     names = list(parameters)
     simple = all(each.kind < each.VAR_POSITIONAL for each in parameters.values())
     receiver, bound_to = receiver_of(function), getattr(function, "__self__", function)
@@ -165,14 +166,17 @@ def _wrap(function: Callable[..., Any], spec: Spec) -> Callable[..., Any]:
         own, watched = spec, arguments
         if receiver:
             instance = arguments[receiver]
-            own = spec._replace(code=identities.of(function, identities.owner_of(instance)))
+            code = identities.of(function, identities.owner_of(instance))
             if not _is_value(instance):  # it may hold a client, and is no part of the call
+                code += twins.of_instance(instance)
                 arguments = {name: value for name, value in arguments.items() if name != receiver}
+            own = spec._replace(code=code)
         elif not inspect.isfunction(bound_to) and _is_value(bound_to):
             watched = {"#self": bound_to, **arguments}
         call = Call(scope, own, arguments, watched, key)
         return execute(call, lambda: function(*args, **kwargs))
 
+    twins.steps[wrapper] = spec.code
     if execute is run_async:
         _mark_async(wrapper)
     return wrapper

@@ -6,12 +6,13 @@ import functools
 import itertools
 import os
 import threading
+import traceback
 
 import numpy as np
 import pytest
 
 import castore
-from tests.helpers import command, note, notes
+from tests.helpers import command, note, notes, records
 from tests.runs.resuming import both_times, park, resume
 
 
@@ -229,3 +230,150 @@ def test_arun_works_on_large_values_off_the_loop(store):
     assert isinstance(asyncio.run(main()), Large)
     assert threads
     assert threading.main_thread() not in threads
+
+
+def test_the_handlers_change_is_not_blamed_on_steps_that_only_read(store):
+    @castore.step
+    async def review(who, draft):
+        await asyncio.sleep(0.005 * (who // 2))
+        return who
+
+    async def job():
+        draft = []
+        for each in asyncio.as_completed([review(n, draft) for n in range(6)]):
+            draft.append(await each)
+        return draft
+
+    first, second = both_times(store, job)
+    assert first == second
+    assert sorted(first) == [*range(6)]
+
+
+def test_steps_may_share_an_object_deep_in_their_arguments(store):
+    @castore.step
+    async def take(job):
+        job["status"] = "begun"
+        await asyncio.sleep(0.005 * job["n"])
+        job["log"].insert(0, job["queue"].pop(0))
+
+    async def job():
+        shared = {"log": [], "queue": list("abcd")}
+        jobs = [{"n": n, **shared} for n in range(3)]
+        await asyncio.gather(*map(take, jobs))
+        return shared, [each["status"] for each in jobs]
+
+    assert both_times(store, job) == [({"log": list("cba"), "queue": ["d"]}, ["begun"] * 3)] * 2
+
+
+def counting():
+    together, mutex = threading.Barrier(3, timeout=30), threading.Lock()
+
+    @castore.step
+    def count(job):
+        together.wait()
+        with mutex:
+            job["stats"]["total"] += job["n"]
+            job["log"].append(job["n"])
+        together.wait()
+
+    shared = {"stats": {"total": 0}, "log": []}
+    castore.map(count, [{"n": n, **shared} for n in (1, 2, 3)])
+    return shared["stats"], sorted(shared["log"])
+
+
+def test_and_so_may_the_steps_of_a_map(store):
+    assert both_times(store, counting) == [({"total": 6}, [1, 2, 3])] * 2
+
+
+def test_but_none_of_those_can_run_again_alone(store):
+    def job():
+        counting()
+        castore.ask("go")
+
+    park(store, job)
+    shared_with = [each for each in records(store, "t", "step") if "sharers" in each["values"]]
+    store.thread("t").retry(step=shared_with[0]["values"]["sharers"]["json"][0])
+    alone = castore.step(name="count")(lambda job: None)
+    items = [{"n": n, "stats": {"total": 0}, "log": []} for n in (1, 2, 3)]
+
+    def count(job):
+        alone(job)
+
+    with pytest.raises(castore.Diverged, match="did not end"):
+        resume(store, lambda: castore.map(count, items))
+
+
+class Billing:
+    def __init__(self):
+        self.last, self.log = 0, []
+
+    @castore.step
+    def invoice(self):
+        self.last += 1
+        self.log.append(self.last)
+        return self.last
+
+
+def test_a_replay_does_not_rewind_an_object_that_other_runs_have_changed(store):
+    billing = Billing()
+
+    def job():
+        return billing.invoice(), castore.ask("go")
+
+    def finish(name):
+        store.thread(name).answer("go", True)
+        return store.run(job, thread=name)[0]
+
+    for name in "abc":
+        with pytest.raises(castore.Waiting):
+            store.run(job, thread=name)
+        name == "b" and finish("a")
+    assert ([finish("b"), finish("c")], billing.last, billing.log) == ([2, 3], 3, [1, 2, 3])
+
+
+def test_but_it_changes_one_that_the_handler_has_reset(store):
+    billing = Billing()
+
+    def job():
+        billing.last = 0
+        billing.invoice()
+        return billing.last, castore.ask("go")
+
+    park(store, job)
+    with pytest.raises(castore.Waiting):
+        store.run(job, thread="other")
+    assert resume(store, job) == (1, True)
+
+
+@pytest.mark.parametrize("how", ["plain", "chained", "group"])
+def test_a_printed_traceback_is_the_same_argument_in_a_replay(store, how):
+    @castore.step
+    def work():
+        try:
+            raise KeyError("inner")
+        except KeyError as error:
+            if how == "group":
+                raise ExceptionGroup("all", [error]) from None
+            raise ValueError("no") from (error if how == "chained" else None)
+
+    def job():
+        try:
+            work()
+        except Exception:
+            return collect([], traceback.format_exc())
+
+    assert both_times(store, job) == [None, None]
+    assert "in work" in "".join(notes())
+
+
+def test_a_map_over_a_set_that_the_first_release_began_keeps_its_order(store, monkeypatch):
+    def job():
+        return dict(castore.map(lambda n: (n, castore.ask("ship?")), {64, 3}, workers=1))
+
+    with monkeypatch.context() as first_release:
+        first_release.setattr("castore.runs.replay.parallel._SORTED", "")
+        with pytest.raises(castore.Waiting):
+            store.run(job, thread="t")
+    for question in store.thread("t").questions:
+        store.thread("t").answer(question.id, "/0/" in question.id)
+    assert store.run(job, thread="t") == {64: True, 3: False}

@@ -242,3 +242,57 @@ def test_one_method_on_two_classes(store):
         resume(store, lambda: [Text().send(), Email().send(), castore.ask("go")])
     assert resume(store, lambda: [Email().send(), Text().send(), castore.ask("go")])[1] == "Text"
     assert notes() == ["Email", "Text"]
+
+
+class Sender:
+    def __init__(self, channel):
+        self.channel = channel
+
+    def plain(self, to):
+        return note(self.channel) or self.channel
+
+    send = castore.step(plain)
+
+
+def closure(channel):
+    return castore.step(name="send")(lambda to: note(channel) or channel)
+
+
+@pytest.mark.parametrize(
+    "make",
+    [closure, lambda name: Sender(name).send, lambda name: castore.step(Sender(name).plain)],
+)
+def test_two_instances_or_closures_keep_their_own_results(store, make):
+    email, sms = make("email"), make("sms")
+    park(store, lambda: [email("bob"), castore.ask("go")])
+    assert resume(store, lambda: [sms("bob"), email("bob"), castore.ask("go")])[:2] == [
+        "sms",
+        "email",
+    ]
+    assert notes() == ["email", "sms"]
+
+
+def test_an_instance_with_new_settings_is_the_same_step(store):
+    tokens = iter(["monday", "tuesday"])
+    assert both_times(store, lambda: Sender(next(tokens)).send("bob")) == ["monday"] * 2
+
+
+def test_a_maps_lambda_may_gather(store):
+    async def job():
+        return await castore.map(
+            lambda n: asyncio.gather(plain_double(n), plain_double(-n)), [1, 2, 3], workers=2
+        )
+
+    assert both_times(store, job) == [[[2, -2], [4, -4], [6, -6]]] * 2
+
+
+def test_a_map_begins_hidden_async_steps_only_as_it_gets_to_them(store):
+    @castore.step(once=True)
+    @logged
+    async def send(n):
+        return len(records(store, "t", "intent"))
+
+    async def job():
+        return await castore.map(send, range(4), workers=1)
+
+    assert store.run(job, thread="t") == [1, 2, 3, 4]

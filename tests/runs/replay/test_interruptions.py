@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 
 import castore
-from tests.helpers import command, note, notes, records, wait_for
+from tests.helpers import command, note, notes, python, records, wait_for
 
 ONE_ATTEMPT = castore.Retry(attempts=1)
 boot = castore.step(name="boot")(lambda: note("boot"))
@@ -230,3 +230,53 @@ def test_sigterm_pauses_the_run_command(store, app, spawn):
     assert (store.thread("t").status, notes()) == ("pending", [])
     command(*words)
     assert notes() == ["tidy"]
+
+
+def test_a_ctrl_c_in_a_sync_handlers_own_loop_runs_no_cleanup(app):
+    module = app("""
+        import asyncio
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+        @castore.step
+        async def work():
+            signal.raise_signal(signal.SIGINT)
+            await asyncio.sleep(60)
+        async def main():
+            try: await work()
+            finally: castore.step(note)("cleanup")
+        store = castore.Store("store")
+        try: store.run(lambda: asyncio.run(main()), thread="t")
+        except KeyboardInterrupt: note(store.thread("t").status)
+    """)
+    python("-m", module)
+    assert notes() == ["pending"]
+
+
+def test_nor_does_a_sigterm_whose_handler_has_deleted_its_arguments(store):
+    def on_term(number, frame):
+        del number, frame
+        raise SystemExit(143)
+
+    def job():
+        try:
+            castore.step(name="work")(lambda: signal.raise_signal(signal.SIGTERM))()
+        finally:
+            castore.step(note)("cleanup")
+
+    before = signal.signal(signal.SIGTERM, on_term)
+    try:
+        with pytest.raises(SystemExit):
+            store.run(job, thread="t")
+    finally:
+        signal.signal(signal.SIGTERM, before)
+    assert (store.thread("t").status, notes()) == ("pending", [])
+
+
+def test_a_run_may_be_made_while_its_caller_handles_a_ctrl_c(store):
+    @castore.step
+    async def farewell():
+        return "sent"
+
+    try:
+        raise KeyboardInterrupt
+    except KeyboardInterrupt:
+        assert asyncio.run(store.arun(farewell, thread="t")) == "sent"

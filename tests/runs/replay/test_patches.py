@@ -1,5 +1,7 @@
 """Changing a handler while its runs are in flight."""
 
+import asyncio
+
 import pytest
 
 import castore
@@ -68,3 +70,36 @@ def test_verify_names_the_runs_that_need_the_old_branch(store, app, cli):
     (found,) = rows(cli("verify", "--app", module, "--json"))
     assert (found["thread"], found["level"], found["problem"]) == ("late", "note", "patch")
     assert "'sms'" in found["detail"]
+
+
+def test_a_siblings_records_do_not_make_a_new_run_an_old_one(store):
+    async def one(n):
+        castore.ask("go", n)
+        return castore.patched("v2")
+
+    async def job():
+        return await asyncio.gather(one(0), one(1))
+
+    with pytest.raises(castore.Waiting):
+        store.run(job, thread="t")
+    for question in store.thread("t").questions:
+        store.thread("t").answer(question.id, True)
+    assert store.run(job, thread="t") == [True, True]
+
+
+@pytest.mark.parametrize("in_the_map", [True, False])
+def test_nor_does_the_cleanup_after_a_step_that_is_tried_again(store, in_the_map):
+    down = [True]
+    fetch = castore.step(name="fetch")(lambda: down and down.pop() and 1 / 0)
+
+    def job():
+        try:
+            (inside,) = castore.map(lambda _: [fetch(), in_the_map and castore.patched("v2")], [0])
+            return inside[1] or (not in_the_map and castore.patched("v2"))
+        finally:
+            email()
+
+    with pytest.raises(ZeroDivisionError):
+        store.run(job, thread="t")
+    store.thread("t").retry(step="fetch")
+    assert store.run(job, thread="t") is True

@@ -2,11 +2,12 @@
 
 import asyncio
 import threading
+import time
 
 import pytest
 
 import castore
-from tests.helpers import note, notes
+from tests.helpers import note, notes, records
 from tests.runs.resuming import both_times, park, resume
 
 
@@ -171,3 +172,125 @@ def test_a_task_that_has_passed_a_gate_does_not_take_a_call_made_while_it_was_pa
 
     park(store, job)
     assert resume(store, job) == ["after", "before"]
+
+
+async def is_late(task, timeout):
+    done, _ = await asyncio.wait([task], timeout=timeout)
+    return not done
+
+
+@castore.step
+async def held_up():
+    await released.wait()
+
+
+async def times_out(before=None):
+    """The step can't end before the timeout has rung; in a replay, it has ended from the start."""
+    global released
+    released, task = asyncio.Event(), asyncio.ensure_future(held_up())
+    await (before or asyncio.sleep(0))
+    late = await is_late(task, 0.01)
+    released.set()
+    await task
+    return late
+
+
+def test_a_timer_that_is_set_after_a_wait_for_a_thread(store):
+    async def job():
+        return await times_out(asyncio.to_thread(time.sleep, 0.05))
+
+    assert both_times(store, job) == [True, True]
+
+
+def test_a_sleep_is_not_taken_for_a_later_timeout(store):
+    async def job():
+        task = asyncio.ensure_future(quote("early", 0.02))
+        await asyncio.to_thread(time.sleep, 0.01)
+        await asyncio.sleep(0.04)
+        async with asyncio.timeout(3600):
+            return await asyncio.gather(quote("paid"), task)
+
+    assert both_times(store, job) == [["paid", "early"]] * 2
+
+
+def test_a_timeout_after_thousands_of_other_timers(store):
+    async def heartbeat():
+        for _ in range(1200):
+            await asyncio.sleep(1e-9)
+
+    async def job():
+        return await times_out(heartbeat())
+
+    assert both_times(store, job) == [True, True]
+    assert len(records(store, "t", "step")[0]["timers"]) == 2
+
+
+def test_timers_on_uvloop(store):
+    uvloop, seen = pytest.importorskip("uvloop"), []
+
+    async def job():
+        seen.append(await times_out())
+        castore.ask("go")
+
+    with pytest.raises(castore.Waiting):
+        uvloop.run(store.arun(job, thread="t"))
+    store.thread("t").answer("go", True)
+    uvloop.run(store.arun(job, thread="t"))
+    assert seen == [True, True]
+
+
+def test_races_in_the_loops_of_a_sync_handler(store):
+    async def after(sleep_s, name, delay):
+        await asyncio.sleep(sleep_s)
+        return await quote(name, delay)
+
+    async def race(name):
+        tasks = [after(0, name, 0.1), after(0.02, "late starter", 0)]
+        return [await each for each in asyncio.as_completed([*map(asyncio.create_task, tasks)])]
+
+    first, second = both_times(
+        store, lambda: [asyncio.run(race("a")), asyncio.run(times_out()), asyncio.run(race("b"))]
+    )
+    assert first == second
+
+
+def test_a_deploy_may_take_a_sleep_out(store):
+    def version(sleep_s):
+        async def job():
+            for n in range(3):
+                sleep_s and await asyncio.sleep(sleep_s)
+                await quote(n)
+            return castore.ask("go")
+
+        return job
+
+    park(store, version(0.001))
+    assert resume(store, version(0)) is True
+    assert notes() == ["0", "1", "2"]
+
+
+def test_an_anyio_shield_inside_a_step_holds(store):
+    anyio = pytest.importorskip("anyio")
+
+    @castore.step
+    async def work():
+        with anyio.CancelScope(shield=True):
+            scope.cancel()
+            await anyio.sleep(0.01)
+            note("shielded")
+        try:
+            await anyio.sleep(3600)
+        finally:
+            with anyio.CancelScope(shield=True):
+                await anyio.sleep(0.01)
+                note("released")
+
+    async def job():
+        nonlocal scope
+        with anyio.CancelScope() as scope:
+            await work()
+        return scope.cancelled_caught
+
+    scope = None
+    assert store.run(job, thread="t") is True
+    assert notes() == ["shielded", "released"]

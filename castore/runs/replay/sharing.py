@@ -1,0 +1,97 @@
+"""Objects that several steps have among their arguments while they are under way together."""
+
+import threading
+import time
+from collections.abc import Iterable
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from castore.runs.replay.changes import Changes
+
+QUICK_S = 0.005  # arguments that take longer to look at are not looked at for every await
+
+
+class Sharing:
+    """Those of one run. Objects go by their ids, which the steps' watches keep alive."""
+
+    def __init__(self) -> None:
+        self._mutex = threading.RLock()
+        self._holders: dict[int, dict[Changes, None]] = {}  # oldest first
+        self._held: dict[Changes, list[int]] = {}
+        self._alone: Changes | None = None  # most steps are, and their objects are not listed
+        self._shared: set[int] = set()  # now, or earlier in a step that is still under way
+        self._untouched: set[int] = set()  # by any step, since the handler last went on
+        self._is_quick = True
+
+    def join(self, changes: "Changes") -> None:
+        with self._mutex:
+            if not self._held and self._alone in (None, changes):
+                self._alone = changes
+                return
+            for each in filter(None, (self._alone, changes)):
+                self._list(each)
+            self._alone = None
+
+    def _list(self, changes: "Changes") -> None:
+        held = self._held.setdefault(changes, [])
+        for id in changes.objects():
+            holders = self._holders.setdefault(id, {})
+            if changes not in holders:
+                holders[changes] = None
+                held.append(id)
+            if len(holders) > 1:
+                self._shared.add(id)
+
+    def leave(self, changes: "Changes") -> None:
+        with self._mutex:
+            if self._alone is changes:
+                self._alone = None
+            for id in self._held.pop(changes, ()):
+                del self._holders[id][changes]
+                if not self._holders[id]:
+                    del self._holders[id]
+                    self._shared.discard(id)
+                    self._untouched.discard(id)
+
+    def shared_by(self, changes: "Changes") -> set[int]:
+        if not self._shared:
+            return set()
+        with self._mutex:
+            return self._shared.intersection(self._held.get(changes, ()))
+
+    def holders(self, ids: Iterable[int]) -> "list[Changes]":
+        with self._mutex:
+            return list({each: None for id in ids for each in self._holders.get(id, ())})
+
+    def outstanding(self, ids: Iterable[int]) -> set[int]:
+        """Those that have a change which is not known to be anyone's. The oldest holder sees it."""
+        with self._mutex:
+            oldest = [(id, next(iter(self._holders[id]))) for id in ids if id in self._holders]
+        return {id for id, holder in oldest if holder.edited([id])}
+
+    def settle(self, ids: set[int]) -> None:
+        """The changes to these are accounted for, so no step that holds them is to record them."""
+        for holder in self.holders(ids):
+            holder.accept(ids)
+            self.join(holder)
+
+    # A change that is made while the handler goes on, and no step does, is the handler's own.
+
+    def handler_goes_on(self) -> None:
+        if self._shared and self._is_quick:
+            started, shared = time.thread_time(), self._shared.copy()
+            self._untouched = shared - self.outstanding(shared)
+            self._is_quick = time.thread_time() - started < QUICK_S
+
+    def handler_rests(self) -> None:
+        if self._untouched:
+            self.step_goes_on(self._untouched)
+            self._untouched = set()
+
+    def step_goes_on(self, ids: set[int]) -> None:
+        edited = self.outstanding(ids & self._untouched)
+        if all(holder.is_followed for holder in self.holders(edited)):
+            self.settle(edited)
+
+    def step_rests(self, ids: set[int]) -> None:
+        self._untouched -= self.outstanding(ids & self._untouched)
