@@ -75,6 +75,10 @@ class Attempt:
             if self.run.lease:
                 return outcomes.conclude(self.scope, self.result, error)
             return _rehearsed(self.run, error)
+        except BaseException as raised:  # a Ctrl-C may land while the outcome is being recorded
+            if self.run.lease and raised is not error and interruptions.is_interruption(raised):
+                outcomes.hand_back(self.run.root, self.run.name, self.run.lease)
+            raise
         finally:
             if self.run.lease:  # whatever waits for it may be another daemon's
                 self.run.lease.release()
