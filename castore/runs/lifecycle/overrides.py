@@ -18,7 +18,7 @@ from castore.storage.log.commit import commit
 from castore.storage.log.manifest import Log
 from castore.storage.root import Root
 from castore.system import clock, host
-from castore.text import choices_hint, quoted, storable
+from castore.text import choices_hint, command, quoted, storable
 from castore.threads import claims, family
 from castore.values import decoding, encoding, equality
 from castore.views import diagnosis
@@ -37,9 +37,7 @@ def _commit(
 
 def _signed(record: R, by: str | None, why: str = "") -> R:
     assert isinstance(record, r.Note | r.Step | r.Answer)
-    record.by = storable(by or host.operator())
-    if not isinstance(record, r.Answer):
-        record.why = storable(why)
+    record.by, record.why = storable(by or host.operator()), storable(why)
     return record
 
 
@@ -61,11 +59,13 @@ def _require_idle_run(log: Log, verb: str, *, breaking: bool = False) -> None:
     if not breaking and claims.is_claimed(log):
         raise Busy(
             f"can't {verb} thread {log.name!r}: a worker has it",
-            hint=f"if that worker is stuck, `castore retry --break {quoted(log.name)}`",
+            hint=f"if that worker is stuck, `{command('retry --break', log.name)}`",
         )
 
 
-def answer(root: Root, log: Log, gate: str | None, value: Any, by: str | None) -> str:
+def answer(
+    root: Root, log: Log, gate: str | None, value: Any, by: str | None, why: str = ""
+) -> str:
     """Answer the open question with that id or name. Returns its id."""
     plain = encoding.encode(value, "the answer")
     ask = _open_question(log, gate)
@@ -75,7 +75,7 @@ def answer(root: Root, log: Log, gate: str | None, value: Any, by: str | None) -
             return None
         if ask.deadline is not None and clock.now() >= ask.deadline:
             raise _too_late(log, ask.slot)
-        record = _signed(r.Answer(slot=ask.slot, name=ask.name), by)
+        record = _signed(r.Answer(slot=ask.slot, name=ask.name), by, why)
         return status.mark_if_changed(record, log.state, "answer")
 
     if record := _commit(root, log, {"result": plain}, decide):
@@ -172,10 +172,10 @@ def retry(
     def decide(log: Log) -> r.Retried:
         _require_idle_run(log, "retry")
         for slot in () if break_claim or forget else log.state.unsettled:
+            settle = command("resolve", log.name, f"--step {quoted(slot)}", "--value JSON")
             raise UsageError(
                 f"thread {log.name!r} has begun the `once` step {slot!r}, with its outcome unknown",
-                hint=f"if it did not happen, add --step {quoted(slot)}; if it did, "
-                f"`castore resolve {quoted(log.name)} --step {quoted(slot)} --value JSON`",
+                hint=f"if it did not happen, add --step {quoted(slot)}; if it did, `{settle}`",
             )
         return status.mark(_signed(r.Retried(forget), by, why), log.state, "retry")
 

@@ -2,6 +2,8 @@
 
 from typing import Any
 
+from msgspec.structs import replace
+
 from castore.errors import Conflict, UsageError
 from castore.runs.replay import awaits, spawning
 from castore.schema import records as r
@@ -13,7 +15,7 @@ from castore.storage.log.commit import commit
 from castore.storage.log.manifest import Log
 from castore.storage.root import Root
 from castore.system import host
-from castore.text import is_utf8
+from castore.text import is_utf8, storable
 from castore.threads import family
 from castore.values import encoding
 
@@ -28,7 +30,15 @@ class _Ids(indexes.Index):
             self.seen.add(record.id)
 
 
-def send(root: Root, thread: str, name: str, value: Any, id: str | None) -> bool:
+def send(
+    root: Root,
+    thread: str,
+    name: str,
+    value: Any,
+    id: str | None,
+    by: str | None = None,
+    why: str = "",
+) -> bool:
     """False if the run has had a message with that id already."""
     awaits.check_name(name)
     if id is not None and (not isinstance(id, str) or not 0 < len(id) <= 500 or not is_utf8(id)):
@@ -39,12 +49,15 @@ def send(root: Root, thread: str, name: str, value: Any, id: str | None) -> bool
     encoded = encoding.encode(value, "the message")
 
     def deliver(id: str | None) -> bool:
-        return access.existing(root, thread, lambda log: _deliver(root, log, name, encoded, id))
+        message = r.Message(name, id, storable(by or host.operator()), storable(why))
+        return access.existing(root, thread, lambda log: _deliver(root, log, message, encoded))
 
     return spawning.sending_once(thread, name, value, id, deliver)
 
 
-def _deliver(root: Root, log: Log, name: str, encoded: Encoded, id: str | None) -> bool:
+def _deliver(root: Root, log: Log, message: r.Message, encoded: Encoded) -> bool:
+    name, id = message.name, message.id
+
     def decide(log: Log) -> r.Message | None:
         if id is not None and id in indexes.current(log, _Ids).seen:
             return None
@@ -59,8 +72,7 @@ def _deliver(root: Root, log: Log, name: str, encoded: Encoded, id: str | None) 
                 hint="send it to a run that has not ended",
             )
         wanted = any(name in ask.messages for ask in family.open_waits(log))
-        record = r.Message(name, id, host.operator())
-        return status.mark_if_changed(record, log.state, "answer" if wanted else None)
+        return status.mark_if_changed(replace(message), log.state, "answer" if wanted else None)
 
     if id is not None:
         indexes.current(log, _Ids)  # most of it, with no lock held
