@@ -356,6 +356,15 @@ class Store:
         return backup(self._root, os.path.expanduser(target), delete=delete)
 
 
+def folder_or_store(store: Store | PathLike, taker: str, hint: str = "name a new folder") -> Store:
+    """For a class that stands where a database's stood, and may be given that one's file."""
+    if isinstance(store, Store):
+        return store
+    if not isinstance(store, str | os.PathLike) or store == ":memory:" or os.path.isfile(store):
+        raise UsageError(f"{taker} takes a store's folder, not {store!r:.80}", hint=hint)
+    return Store(store)
+
+
 def _names(threads: Sequence[str] | None) -> Sequence[str] | None:
     return [threads] if isinstance(threads, str) else threads
 

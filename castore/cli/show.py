@@ -39,12 +39,25 @@ def state_view(root: Root, thread: str, at: str | None) -> dict[str, Any]:
 
 
 @click.command()
-@common.thread_argument
+@click.argument("thread", required=False, shell_complete=common.complete_thread)
 @common.at_option
 @click.option("--all", "everything", is_flag=True, help="Shorten nothing.")
+@click.option("--memory", is_flag=True, help="THREAD is a namespace of memory, as in users.ann.")
 @common.json_option
-def show(thread: str, at: str | None, everything: bool, as_json: bool) -> None:
-    """Show a thread's status, and its state at a checkpoint."""
+def show(thread: str | None, at: str | None, everything: bool, memory: bool, as_json: bool) -> None:
+    """Show a thread's status, and its state at a checkpoint.
+
+    With --memory, show the items under a namespace, or with none given, list the namespaces.
+    """
+    if memory and at is not None:
+        raise UsageError("memory has no checkpoints", hint="leave out --at")
+    if memory:
+        from castore.cli.memory import show_memory
+
+        show_memory(common.open_root(), thread, everything, as_json)
+        return
+    if thread is None:
+        raise click.MissingParameter(param_hint="'THREAD'", param_type="argument")
     root = common.open_root()
 
     def read(log: Log) -> dict[str, Any]:

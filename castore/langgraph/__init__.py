@@ -1,4 +1,4 @@
-"""castore as a LangGraph checkpointer, and graphs as handlers. Needs the `langgraph` extra."""
+"""LangGraph's checkpointer and store, and graphs as handlers. Needs the `langgraph` extra."""
 
 from importlib.util import find_spec
 
@@ -6,6 +6,7 @@ if find_spec("langgraph") is None:
     raise ImportError("castore.langgraph needs LangGraph: install castore with [langgraph]")
 
 from castore.langgraph.driving import handler
+from castore.langgraph.memory import CastoreStore
 from castore.langgraph.saver import CastoreSaver
 
-__all__ = ["CastoreSaver", "handler"]
+__all__ = ["CastoreSaver", "CastoreStore", "handler"]

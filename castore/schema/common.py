@@ -4,6 +4,7 @@ from typing import Annotated, Any, Literal
 
 from msgspec import Meta, Struct
 
+from castore.schema import memory
 from castore.schema.envelope import Count, Note, Record, Shelf, Status, Time
 
 
@@ -85,6 +86,7 @@ class ThreadState(Struct, omit_defaults=True):
     pruned_size: Count = 0
     epoch: Count = 0
     labels: dict[str, str] = {}  # replaced as a whole, so that `is` tells a change
+    erase_at: Time | None = None
 
 
 def own(state: ThreadState, before: ThreadState, field: str) -> dict[str, Any]:
@@ -103,6 +105,8 @@ def fold(state: ThreadState, record: Record, before: ThreadState) -> None:
             own(state, before, "pins")[record.name] = record.target
         case Label():
             state.labels = record.labels
+        case memory.Items():
+            state.erase_at = memory.erase_at(record, state.erase_at)
         case Break():
             state.epoch = record.epoch
         case Move():
@@ -113,4 +117,4 @@ def fold(state: ThreadState, record: Record, before: ThreadState) -> None:
             state.pruned_size = state.size
 
 
-RECORDS = (Header, Seal, Move, Pin, Label, Break, Forked, Pruned, Repaired)
+RECORDS = (Header, Seal, Move, Pin, Label, Break, Forked, Pruned, Repaired, memory.Items)

@@ -15,6 +15,7 @@ from blake3 import blake3
 from castore.errors import Damaged
 from castore.schema.records import Status
 from castore.storage import access, layout
+from castore.storage.log import stamps
 from castore.storage.log.manifest import Log
 from castore.storage.root import Root
 from castore.storage.tree import survey
@@ -32,8 +33,7 @@ class Row(msgspec.Struct, array_like=True, frozen=True, gc=False):
     seq: int
     own: bool
     spelt: bool  # whether the impulse has every plain character of the name
-    generation: int
-    stamp: tuple[int, int, int]
+    stamp: stamps.Stamp
 
 
 class _Catalog:
@@ -92,7 +92,7 @@ def look_up(root: Root, impulses: list[str]) -> tuple[dict[str, Row], dict[str, 
     found, hurt, changed = {}, {}, []
     for impulse in impulses:
         row = known.get(impulse) or filed.get(_key(impulse))
-        if row and _is_current(root, impulse, row):
+        if row and stamps.holds(root, impulse, row.stamp):
             found[impulse] = row
         else:
             changed.append(impulse)
@@ -105,15 +105,6 @@ def look_up(root: Root, impulses: list[str]) -> tuple[dict[str, Row], dict[str, 
     return found, hurt
 
 
-def _is_current(root: Root, impulse: str, row: Row) -> bool:
-    """A manifest only grows, and is sealed before another takes its place."""
-    try:
-        now = root.dir.fresh_stat(f"{layout.name_link(impulse)}/{layout.manifest(row.generation)}")
-    except OSError:
-        return False
-    return now is not None and (now.st_ino, now.st_size, now.st_mtime_ns) == row.stamp
-
-
 def _read(root: Root, impulses: Iterable[str]) -> Iterator[tuple[str, Row | Damaged | None]]:
     for impulse in impulses:
         try:
@@ -123,7 +114,7 @@ def _read(root: Root, impulses: Iterable[str]) -> Iterator[tuple[str, Row | Dama
 
 
 def _row(log: Log) -> Row:
-    tip, header, found = log.tip, log.header, log.file.stat()
+    tip, header = log.tip, log.header
     return Row(
         status=tip.state.status,
         path=tip.state.path,
@@ -132,8 +123,7 @@ def _row(log: Log) -> Row:
         seq=header.seq,
         own=layout.is_own(log.name),
         spelt=len(log.name) <= layout.SPELT_CHARS,
-        generation=log.generation,
-        stamp=(found.st_ino, tip.size, found.st_mtime_ns),
+        stamp=stamps.of(log, tip),
     )
 
 

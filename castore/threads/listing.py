@@ -92,7 +92,7 @@ def page(
     limit = None if limit is None else config.positive(limit, "limit")
     after, on_damage = _read_cursor(cursor, order), on_damage or _warn
     sifts = limit and (query.status is not None or query.path is not None or query.match)
-    if order == "name" and not sifts:
+    if order == "name" and not (sifts or recent):
         keys = _by_name(_candidates(root, query, on_damage), after)
     else:
         keys = _by_rows(_rows(root, query, on_damage, recent), query, order, after)

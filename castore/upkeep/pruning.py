@@ -4,6 +4,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from castore.errors import Error
+from castore.graphs.memory import erasing, shards
 from castore.runs.replay import caching
 from castore.schema import records as r
 from castore.storage import access, label_index, layout
@@ -61,7 +62,10 @@ def prune(
         awaited = _awaited(root)
         for name in names or ():
             access.existing(root, name, id)
-        for impulse in impulses if rules else ():
+        if not rules:  # memory is erased by its own rules
+            start = layout.spelling(shards.PREFIX)
+            impulses = [impulse for impulse in impulses if impulse.startswith(start)]
+        for impulse in impulses:
             try:
                 action = _prune_one(root, rules, impulse, awaited, dry_run)
             except Error as error:
@@ -105,6 +109,10 @@ def _prune_one(
     if found is None:
         return None
     name, state, is_expired = found
+    if erasing.is_due(state):
+        if not dry_run:
+            erasing.erase(root, name)
+        return Action(name.removeprefix(layout.OWN), "trim", "deleted and expired items")
     if is_expired:
         gone = dry_run or access.retrying(
             root, name, lambda: removal.delete(root, impulse, expired)
