@@ -1,10 +1,11 @@
 """Which of a graph's records its kept checkpoints need."""
 
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterable, Iterator
+from itertools import islice
 
 from msgspec.structs import replace
 
-from castore.graphs import lookup
+from castore.graphs import lookup, turns
 from castore.schema import records as r
 from castore.schema import status
 from castore.schema.records import Node, Record
@@ -41,12 +42,25 @@ def keep_nodes(log: Log, kept: Collection[Node]) -> Plan:
     if not dropped:
         return Plan((), 0)
     cutoff = min((node.at for node in kept if not node.ns), default=log.end)
-    notes = notes_since(log, cutoff)
+    notes = notes_since(log, cutoff) | set(log.state.queue.values()) | _last_chunks(log)
     # Writes can come before their checkpoint, whose id will be above all that are known.
     tops = {ns: max(nodes) for ns, nodes in known.nodes.items()}
     early = {(ns, id) for ns, id in known.writes if id > tops.get(ns, "")} - known.hidden.keys()
     ids = {(node.ns, node.id) for node in kept}
-    return Plan(closure(log, kept, ids | early, notes), dropped)
+    return Plan(_with_turns(log, closure(log, kept, ids | early, notes)), dropped)
+
+
+def _last_chunks(log: Log) -> set[int]:
+    """The offsets of the stream go on from these."""
+    found = (each.at for each in log.backwards() if isinstance(each, r.Chunks))
+    return set(islice(found, 1 if log.state.chunks else 0))
+
+
+def _with_turns(log: Log, records: Iterable[Record]) -> Iterator[Record]:
+    """A turn's id outlives its records, so that a late copy of the request still does nothing."""
+    if log.state.job and (seen := turns.index(log).seen):
+        yield r.Turns(seen.copy(), time=log.header.time)
+    yield from (each for each in records if not isinstance(each, r.Turns))
 
 
 def closure(

@@ -2,32 +2,37 @@
 
 import copy
 from collections.abc import Callable, Iterator
+from contextlib import aclosing, closing, contextmanager
+from importlib.metadata import version
 from typing import Any
 
 from langchain_core.runnables import RunnableConfig
+from langgraph import errors, runtime
 from langgraph.checkpoint.base import BaseCheckpointSaver
 from langgraph.checkpoint.serde.base import SerializerProtocol
-from langgraph.config import get_config
 from langgraph.pregel import Pregel
-from langgraph.types import Command
+from packaging.version import Version
 
 from castore.errors import UsageError
-from castore.graphs import lookup
-from castore.langgraph import pauses, serializing
+from castore.graphs import foreign
+from castore.langgraph import asynchrony, serializing, settings
 from castore.langgraph.pauses import Graph
 from castore.langgraph.saver import CastoreSaver
+from castore.langgraph.turn import ENDED_AT, Turn
 from castore.runs.handlers import Arguments, Handler
+from castore.runs.lifecycle.starting import FORGOTTEN
 from castore.runs.policy import Retry
-from castore.runs.replay import gates, position
+from castore.runs.replay import gates
+from castore.runs.replay.emitting import emit
+from castore.runs.replay.run import Parked, Run, pausing
 from castore.runs.replay.scopes import Scope
-from castore.schema import records as r
-from castore.storage import access
 from castore.storage.root import Root
 from castore.store import Store
 from castore.system.offloading import offload
 from castore.values.encoding import Foreign
 
-_ENDED_AT = "graph_checkpoint"
+_INTERRUPTS_HAVE_IDS = Version("1.2.20")
+_INSTALLED = Version(version("langgraph"))
 
 
 def handler(
@@ -42,26 +47,28 @@ def handler(
 ) -> Handler[..., Any]:
     """Make a compiled graph the handler for `path`. Its one argument is the graph's input.
 
-    The same input, or None, resumes the turn, and other input starts the next; to send the same
-    input twice, pass a new `turn=` label with it. `config` and `context` go to every invocation.
-    `asynchronous` forces `ainvoke`, which by default is used if a node is async.
+    The same input, or None, resumes the turn, and other input starts the next. A call may give
+    the turn an id, as `turn=`, and an id that was seen before starts nothing. It may also give
+    `config`, `context`, `stream_mode`, `subgraphs`, `version` and `if_busy="enqueue"`.
+
+    The `config` and `context` given here go to every turn, and are not stored. `asynchronous`
+    forces or forbids `ainvoke`, which by default is used if any part of the graph needs it.
     """
     if not isinstance(graph, Pregel):
         raise UsageError(f"{graph!r:.60} is not a compiled graph", hint="pass builder.compile()")
+    if _INSTALLED < _INTERRUPTS_HAVE_IDS:
+        raise UsageError(
+            f"LangGraph {_INSTALLED} gives all of a node's interrupts one id, so a handler would "
+            "give a second question the first one's answer",
+            hint=f"upgrade to LangGraph {_INTERRUPTS_HAVE_IDS} or later, or use CastoreSaver alone",
+        )
     return _GraphHandler(path, graph, retry, ready, config or {}, context, asynchronous)
-
-
-def _has_async_node(graph: Graph) -> bool:
-    def only_async(node: Any) -> bool:
-        bound = node.bound
-        own = getattr(bound, "func", True) is None
-        return own or any(_has_async_node(sub) for sub in node.subgraphs if isinstance(sub, Pregel))
-
-    return any(map(only_async, graph.nodes.values()))
 
 
 class _GraphHandler(Handler[..., Any]):
     _takes_turns = True
+    _settings = settings.ALL
+    _hopeless = (errors.GraphRecursionError,)  # each attempt would count its steps from zero
 
     def __init__(
         self,
@@ -73,7 +80,17 @@ class _GraphHandler(Handler[..., Any]):
         context: Any,
         asynchronous: bool | None,
     ) -> None:
-        def call(input: Any = None, *, turn: Any = None) -> Any:
+        def call(
+            input: Any = None,
+            *,
+            turn: object = None,
+            config: RunnableConfig | None = None,
+            context: object = None,
+            if_busy: str | None = None,
+            stream_mode: str | list[str] | None = None,
+            subgraphs: bool | None = None,
+            version: str | None = None,
+        ) -> Any:
             raise UsageError(f"{path!r} needs a thread", hint="use store.run or store.stage")
 
         def is_ready(*args: Any, **kwargs: Any) -> object:
@@ -81,11 +98,14 @@ class _GraphHandler(Handler[..., Any]):
 
         super().__init__(path, call, retry, is_ready if ready else None)
         self._graph, self._config, self._context = graph, config, context
-        self._is_async = _has_async_node(graph) if asynchronous is None else asynchronous
+        self._unstored: RunnableConfig = {}
+        self._is_guessed = asynchronous is None
+        self._is_async = asynchrony.is_needed(graph) if asynchronous is None else asynchronous
         saver = graph.checkpointer
         self._serde: SerializerProtocol = (
             saver.serde if isinstance(saver, BaseCheckpointSaver) else BaseCheckpointSaver.serde
         )
+        foreign.register(path, self._serde)
 
     def __reduce__(self) -> tuple[Any, ...]:
         raise UsageError(
@@ -94,21 +114,36 @@ class _GraphHandler(Handler[..., Any]):
         )
 
     def _bind(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Arguments:
-        bound = super()._bind(args, kwargs)
-        if (value := bound.values.get("input")) is not None and not isinstance(value, Foreign):
-            plain = serializing.dump(self._serde, value, "the graph's input")
-            bound.values["input"] = Foreign(
-                plain.type.removeprefix("serde:"), b"".join(plain.segments())
-            )
+        given = {k: v for k, v in kwargs.items() if v is not None and k != settings.STREAMS}
+        bound, serde = super()._bind(args, given), self._serde
+        settings.check(values := bound.values)
+        fresh = {k: v for k, v in values.items() if v is not None and not isinstance(v, Foreign)}
+        if "input" in fresh:
+            plain = serializing.dump(serde, fresh["input"], "the graph's input")
+            values["input"] = Foreign(plain.type.removeprefix("serde:"), b"".join(plain.segments()))
+        if "config" in fresh:
+            values["config"] = settings.dump_config(serde, fresh["config"])
+        if "context" in fresh:
+            schema = self._graph.context_schema
+            values["context"] = settings.dump_context(serde, fresh["context"], schema)
         return bound
+
+    def _for_call(self, kwargs: dict[str, Any]) -> "_GraphHandler":
+        callbacks = (kwargs.get("config") or {}).get("callbacks")
+        if not (callbacks or self._unstored):
+            return self
+        own = object.__new__(type(self))
+        vars(own).update(vars(self), _unstored={"callbacks": callbacks} if callbacks else {})
+        return own
+
+    def _streamed(self, arguments: Arguments) -> Arguments:
+        return arguments._replace(values=arguments.values | {settings.STREAMS: True})
 
     def _input(self, arguments: Arguments) -> Any:
         value = arguments.args[0] if arguments.args else arguments.values.get("input")
         return self._serde.loads_typed(value) if isinstance(value, Foreign) else value
 
     def _same(self, given: Arguments, recorded: Arguments) -> bool:
-        if given.values.get("turn") != recorded.values.get("turn") and "turn" in given.values:
-            return False
         ours, theirs = self._input(given), self._input(recorded)
         plain = BaseCheckpointSaver.serde.dumps_typed
         try:
@@ -116,7 +151,7 @@ class _GraphHandler(Handler[..., Any]):
         except ValueError:  # arrays do not compare to one truth value
             return plain(ours) == plain(theirs)
 
-    def _bound(self, root: Root, thread: str) -> tuple[Graph, RunnableConfig]:
+    def _on(self, root: Root) -> Graph:
         """The graph on the store that is running it, which for a drill is not its own."""
         graph, saver = self._graph, self._graph.checkpointer
         if not (isinstance(saver, CastoreSaver) and saver._root is root):
@@ -125,36 +160,64 @@ class _GraphHandler(Handler[..., Any]):
             graph.checkpointer = CastoreSaver(
                 Store._on(root), serde=self._serde, keep_last=keep_last
             )
-        settings = {**self._config.get("configurable", {}), "thread_id": thread}
-        return graph, {**self._config, "configurable": settings}
+        return graph
 
     def _invoke(self, scope: Scope, arguments: Arguments) -> Any:
-        graph, config = self._bound(scope.run.root, scope.run.name)
-        turn = _Turn(scope, graph, config, self._serde)
-        inputs = turn.inputs(self._input(arguments))
-        options: dict[str, Any] = {"durability": "sync", "context": self._context}
+        run, given, serde = scope.run, arguments.values, self._serde
+        graph, own = self._on(run.root), settings.load(serde, given.get("config")) or {}
+        config = settings.merged(run.name, self._config, own, self._unstored)
+        context = settings.load(serde, given.get("context"), graph.context_schema)
+        options = {
+            "durability": "sync",
+            "context": self._context if context is None else context,
+            "control": _control(run),
+        }
+        if given.get(settings.STREAMS) or given.get("stream_mode"):
+            options |= {key: given[key] for key in settings.OF_STREAM if key in given}
+            options.setdefault("stream_mode", None)
+        turn, first = Turn(scope, graph, config, serde), self._input(arguments)
         if self._is_async:
-            return self._ainvoke(turn, inputs, options)
-        for each in inputs:
-            with turn.inside():
-                graph.invoke(each, config, **options)
+            return self._adrive(turn, first, options)
+        try:
+            return self._drive(turn, first, options)
+        except Exception as error:
+            if not (self._is_guessed and asynchrony.was_needed(error)):
+                raise
+        self._is_async = True
+        return self._adrive(turn, first, options)
+
+    def _drive(self, turn: Turn, first: Any, options: dict[str, Any]) -> dict[str, str | None]:
+        for each in turn.inputs(first):
+            with turn.inside(), _parked_if_drained(turn.run):
+                if "stream_mode" not in options:
+                    turn.graph.invoke(each, turn.config, **options)
+                    continue
+                with closing(turn.graph.stream(each, turn.config, **options)) as chunks:  # type: ignore[type-var]
+                    for chunk in chunks:
+                        emit(settings.dump_chunk(self._serde, chunk))
         return turn.ended_at()
 
-    async def _ainvoke(self, turn: "_Turn", inputs: Iterator[Any], options: dict[str, Any]) -> Any:
+    async def _adrive(self, turn: Turn, first: Any, options: dict[str, Any]) -> Any:
+        inputs = turn.inputs(first)
         while (each := await offload(next, inputs, gates.UNSET)) is not gates.UNSET:
-            with turn.inside():
-                await turn.graph.ainvoke(each, turn.config, **options)
+            with turn.inside(), _parked_if_drained(turn.run):
+                if "stream_mode" not in options:
+                    await turn.graph.ainvoke(each, turn.config, **options)
+                    continue
+                async with aclosing(turn.graph.astream(each, turn.config, **options)) as chunks:  # type: ignore[type-var]
+                    async for chunk in chunks:
+                        emit(settings.dump_chunk(self._serde, chunk))
         return await offload(turn.ended_at)
 
     def _result(self, root: Root, thread: str, recorded: Any) -> Any:
         """The state is in the graph's checkpoint already, so the run records only which one."""
-        if not isinstance(recorded, dict) or _ENDED_AT not in recorded:
+        recorded = {ENDED_AT: None} if recorded is FORGOTTEN else recorded
+        if not isinstance(recorded, dict) or ENDED_AT not in recorded:
             return recorded
-        graph, config = self._bound(root, thread)
-        at: Any = {
-            **config,
-            "configurable": config["configurable"] | {"checkpoint_id": recorded[_ENDED_AT]},
-        }
+        graph, config = self._on(root), settings.merged(thread, self._config)
+        at = settings.merged(
+            thread, config, {"configurable": {"checkpoint_id": recorded[ENDED_AT]}}
+        )
         state = graph.get_state(at)
         values = (state if state.created_at else graph.get_state(config)).values
         if isinstance(graph.output_channels, str) or not isinstance(values, dict):
@@ -162,75 +225,22 @@ class _GraphHandler(Handler[..., Any]):
         return {key: value for key, value in values.items() if key in graph.output_channels}
 
 
-def _current_task() -> str:
-    """A node's name and task id, which LangGraph keeps across retries and resumes."""
-    return str(get_config()["configurable"]["checkpoint_ns"])
+def _control(run: Run) -> "runtime.RunControl":
+    class Control(runtime.RunControl):
+        """LangGraph asks this before each superstep."""
+
+        @property
+        def drain_requested(self) -> bool:
+            is_to_stop = pausing.is_set() or run.interruption is not None or run.is_overdue
+            return is_to_stop or super().drain_requested
+
+    return Control()
 
 
-class _Turn:
-    """Decides what to invoke the graph with, until it ends or has to wait."""
-
-    def __init__(
-        self, scope: Scope, graph: Graph, config: RunnableConfig, serde: SerializerProtocol
-    ) -> None:
-        self.graph, self.config = graph, config
-        self._scope, self._run, self._serde = scope, scope.run, serde
-
-    def _read(self, work: Callable[[Any], Any]) -> Any:
-        return access.existing(self._run.root, self._run.name, work)
-
-    def inside(self) -> Any:
-        """The graph keeps its own record, so a castore step in a node is a plain call."""
-        return position.at(self._scope, f"turn {self._run.job.seq}", _current_task)
-
-    def ended_at(self) -> dict[str, str | None]:
-        self._run.used.update(self._run.recorded)
-        head = self._read(lambda log: lookup.node(log, "", None))
-        return {_ENDED_AT: head.id if head else None}
-
-    def inputs(self, first: Any) -> Iterator[Any]:
-        run = self._run
-        run.used.update(run.recorded)
-        returned = False  # whether the graph has come back by itself in this attempt
-        is_command = isinstance(first, Command)
-        if first is not None and not self._read(lambda log: pauses.has_begun(log, is_command)):
-            run.go_live()
-            yield first
-            returned = True
-        elif missing := self._read(lambda log: pauses.missing_node(log, self.graph)):
-            raise run.doom(pauses.diverged(run.name, missing))
-        while True:
-            run.waiting.clear()
-            interrupts = self._read(lambda log: pauses.open_interrupts(run.root, log, self._serde))
-            answers = {id: self._answer("interrupt", id, value) for id, value in interrupts.items()}
-            answers = {id: answer for id, answer in answers.items() if answer is not gates.UNSET}
-            stops = self._breakpoints(stopped=returned and not interrupts)
-            verdicts = [self._answer("continue", id, about) for id, about in stops.items()]
-            if any(verdict is gates.UNSET for verdict in verdicts):
-                raise self._scope.park(self._scope.owner)
-            if not all(verdicts) or (returned and not interrupts and not stops):
-                return
-            if returned and interrupts and not answers:
-                raise self._scope.park(self._scope.owner)
-            run.waiting.clear()
-            run.go_live()
-            yield Command(resume=answers) if answers else None
-            returned = True
-
-    def _answer(self, name: str, id: str, payload: Any) -> Any:
-        slot = f"{name}[{id}]"
-        question = {"question": serializing.dump(self._serde, payload, "the interrupt's value")}
-        if not gates.settled(self._run, r.Ask(slot=slot, name=name), question, {}):
-            return gates.UNSET
-        return self._run.load(lambda: self._run.answers[slot], "result")
-
-    def _breakpoints(self, stopped: bool) -> dict[str, Any]:
-        """Looked for before every resume, since a run can die before it has asked at one."""
-        if not stopped and not pauses.has_breakpoints(self.graph):
-            return {}
-        state = self.graph.get_state(self.config, subgraphs=True)
-        found = pauses.breakpoints(self.graph, self.graph, state)
-        unasked = any(f"continue[{id}]" not in self._run.answers for id in found)
-        if stopped and state.next and not unasked:  # in a graph that a node calls by itself
-            found[self._read(pauses.last_checkpoint_id)] = {"next": list(state.next)}
-        return found
+@contextmanager
+def _parked_if_drained(run: Run) -> Iterator[None]:
+    try:
+        yield
+    except errors.GraphDrained:
+        run.paused = True
+        raise Parked from None

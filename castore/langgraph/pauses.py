@@ -1,12 +1,13 @@
 """Where a graph's thread stands, read from its records."""
 
 from collections.abc import Iterator
+from functools import partial
 from itertools import takewhile
 from typing import Any
 
 from langgraph.checkpoint.serde.base import SerializerProtocol
 from langgraph.pregel import Pregel
-from langgraph.types import StateSnapshot
+from langgraph.types import Interrupt, StateSnapshot
 
 from castore.errors import Diverged
 from castore.graphs import lookup
@@ -31,7 +32,7 @@ def has_begun(log: Log, is_command: bool) -> bool:
     status, goes_on = None, is_command and bool(log.state.head)
     for each in log.records(log.state.job):
         if isinstance(each, Node):
-            took = goes_on or not each.ns
+            took = (goes_on or not each.ns) and not each.aside
         else:
             took = goes_on and isinstance(each, Writes) and each.task != NULL_TASK
         if isinstance(each, Forked) or (took and status == "running"):
@@ -44,19 +45,19 @@ def last_checkpoint_id(log: Log) -> str:
     return next(record.id for record in log.backwards() if isinstance(record, Node))
 
 
+def _raised(reader: Reader, serde: SerializerProtocol, write: lookup.Write) -> Iterator[Interrupt]:
+    if write.slot == lookup.QUESTION_SLOT:
+        found = serializing.load(serde, reader, reader.locate(write.record, write.key))
+        yield from found if isinstance(found, list | tuple) else [found]
+
+
 def open_interrupts(root: Root, log: Log, serde: SerializerProtocol) -> dict[str, Any]:
     """Each interrupt's id and value, unless some task that raised it has got past it.
 
     After a crash a subgraph can be past an interrupt that its parent still shows. Sending that
     answer again would hand it to the node's next question.
     """
-    reader = Reader(log, root.values)
-
-    def raised(write: lookup.Write) -> Iterator[Any]:
-        if write.slot == lookup.QUESTION_SLOT:
-            found = serializing.load(serde, reader, reader.locate(write.record, write.key))
-            yield from found if isinstance(found, list | tuple) else [found]
-
+    raised = partial(_raised, Reader(log, root.values), serde)
     shown = {each.id: each.value for write in lookup.head_signals(log) for each in raised(write)}
     recent = takewhile(lambda record: record.at > log.state.head, log.backwards()) if shown else ()
     tasks: dict[tuple[str, str, str], list[Writes]] = {}
@@ -68,6 +69,39 @@ def open_interrupts(root: Root, log: Log, serde: SerializerProtocol) -> dict[str
         still = {each.id for write in lookup.signals(records) for each in raised(write)}
         shown = {id: value for id, value in shown.items() if id not in ever - still}
     return shown
+
+
+def before_edits(log: Log) -> Iterator[Node]:
+    """The checkpoints that the head was made from by `update_state` alone, nearest first."""
+    node, seen = lookup.node(log, "", None), set()
+    while node and node.edit and node.parent and node.parent not in seen:
+        seen.add(node.parent)
+        if node := lookup.node(log, "", node.parent):
+            yield node
+
+
+def asked_before_edit(root: Root, log: Log, serde: SerializerProtocol) -> dict[str, str]:
+    """An edit starts a node over, under a new task. For its first question, the id that it had.
+
+    Where the node has asked more than one, nothing says which is which, so each is asked again.
+    """
+    raised = partial(_raised, Reader(log, root.values), serde)
+
+    def questions(node: Node) -> dict[str, str | None]:
+        """By each task's path, the open question that is the only one it has asked."""
+        records, ever = lookup.write_records(log, "", node.id), dict[str, set[str]]()
+        for write in (write for record in records for write in lookup.writes_in(record)):
+            if write.slot == lookup.QUESTION_SLOT:
+                ever.setdefault(write.task_path, set()).update(each.id for each in raised(write))
+        still = {w.task_path for w in lookup.signals(records) if w.slot == lookup.QUESTION_SLOT}
+        return {p: min(ids) if len(ids) == 1 and p in still else None for p, ids in ever.items()}
+
+    earlier: dict[str, str | None] = {}
+    for node in before_edits(log):
+        earlier = questions(node) | earlier
+    head = lookup.node(log, "", None)
+    now = questions(head) if head and earlier else {}
+    return {id: old for path, id in now.items() if id and (old := earlier.get(path))}
 
 
 def has_breakpoints(graph: Graph) -> bool:

@@ -19,7 +19,7 @@ from langgraph.checkpoint.base import (
 from langgraph.checkpoint.serde.base import SerializerProtocol
 
 from castore.errors import Damaged, UsageError
-from castore.graphs import importing, lookup, ordering
+from castore.graphs import foreign, importing, lookup, ordering
 from castore.graphs.retention import keep_nodes, visible_nodes
 from castore.langgraph import copying, serializing
 from castore.langgraph.deletions import sightings
@@ -39,6 +39,8 @@ if TYPE_CHECKING:  # LangGraph 1.0 has none
     from langgraph.checkpoint.base import DeltaChannelHistory
 
 T = TypeVar("T")
+
+foreign.register(foreign.DEFAULT, BaseCheckpointSaver.serde)
 
 
 class CastoreSaver(BaseCheckpointSaver[Any]):
@@ -66,6 +68,8 @@ class CastoreSaver(BaseCheckpointSaver[Any]):
         self.store = store if isinstance(store, Store) else Store(store)
         self._root = self.store._root
         self._keep_last = None if keep_last is None else positive(keep_last, "keep_last")
+        if serde is not None:
+            foreign.register(self._root.bonds, self.serde)
 
     # There is nothing to set up, open or close. These let it stand wherever another saver stood.
 

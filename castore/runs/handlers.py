@@ -55,6 +55,8 @@ class Handler(Generic[P, T]):
     """A function that a store can run and resume. Calling it directly is a plain call."""
 
     _takes_turns = False  # whether new arguments start a finished thread again
+    _settings: tuple[str, ...] = ()  # the arguments that a call which resumes it may change
+    _hopeless: tuple[type[Exception], ...] = ()  # errors that no retry can help
 
     def __init__(
         self,
@@ -132,6 +134,13 @@ class Handler(Generic[P, T]):
         parameters = self._signature.parameters.values()
         names = [each.name for each in parameters if each.kind < each.VAR_POSITIONAL]
         return Arguments.of(bound.args, bound.kwargs, names)
+
+    def _for_call(self, kwargs: dict[str, Any]) -> "Handler[..., T]":
+        """With what a call gives that is not stored, and serves only an attempt made here."""
+        return self
+
+    def _streamed(self, arguments: Arguments) -> Arguments:
+        return arguments
 
     def _same(self, given: Arguments, recorded: Arguments) -> bool:
         recorded = self._bind(recorded.args, recorded.kwargs)

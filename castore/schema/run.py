@@ -43,6 +43,23 @@ class Stage(Record, tag="stage"):
     detached: bool = False
     restart: Count = 0
     labels: dict[str, str] = {}
+    turn: str = ""  # a digest of the id that a graph's turn was given
+
+
+class Queued(Record, tag="queued"):
+    """A graph's turn that waits for those before it. Its values are the arguments of `job`."""
+
+    job: Stage
+
+
+class Amended(Record, tag="amend"):
+    """Settings that a later call gave a graph's turn. They replace those that it had."""
+
+
+class Turns(Record, tag="turns"):
+    """The turns whose records have been pruned: each one's `seq`, by the digest of its id."""
+
+    seen: dict[str, Count]
 
 
 class Attempt(Record, tag="attempt"):
@@ -129,6 +146,7 @@ class Fail(Record, tag="fail"):
 
 class Park(Record, tag="park"):
     limit: Quota | None = None
+    withdrawn: list[str] = []  # questions that a graph no longer asks
 
 
 class Done(Record, tag="done"):
@@ -194,6 +212,8 @@ class RunState(ThreadState):
     unread: dict[str, Count] = {}
     asked: dict[str, Count] = {}
     unsettled: dict[str, Count] = {}
+    queue: dict[Count, Count] = {}  # by `seq`
+    amended: dict[str, Count] = {}
 
 
 def fold_status(state: RunState, record: Record, status: Status) -> None:
@@ -236,14 +256,26 @@ def fold(state: RunState, record: Record, before: RunState) -> None:
         case Message():
             own(state, before, "unread")[record.name] = state.unread.get(record.name, 0) + 1
         case Chunks():
-            state.chunks += len(record.values)
+            state.chunks = max([state.chunks, *map(int, filter(str.isdecimal, record.values))])
         case Stage():
             state.asked = {} if state.shape == "graph" or record.restart else state.asked
             state.first_job = (state.first_job or state.job) if record.restart else 0
             state.shape = state.shape or "run"
             state.path, state.job, state.failures, state.outcome = record.path, record.at, 0, 0
+            state.queue = {seq: at for seq, at in state.queue.items() if seq != record.seq}
+            state.amended = {}
+        case Queued():
+            state.queue = {**state.queue, record.job.seq: record.at}
+        case Amended():
+            state.amended = state.amended | dict.fromkeys(record.values, record.at)
+        case Done() | Resolve() | Aborted():  # with a turn queued, the status does not say so
+            state.outcome, state.asked = record.at, {}
+        case Cancel():
+            state.queue = {}
+        case Park(withdrawn=[_, *_]):
+            state.asked = {s: at for s, at in state.asked.items() if s not in record.withdrawn}
         case Attempt():
-            state.attempt, state.worker = record.number, record.worker
+            state.attempt, state.worker, state.outcome = record.number, record.worker, 0
         case Fail():
             state.failures += 1
         case Retried():
@@ -260,4 +292,5 @@ def fold(state: RunState, record: Record, before: RunState) -> None:
 RECORDS = (
     *(Stage, Attempt, Intent, Step, Patch, Ask, Answer, Message, Chunks, Fail, Park, Done),
     *(Stall, Notified, Hold, Unresolved, Retried, Resolve, Cancel, Unwind, Woken, Aborted),
+    *(Queued, Amended, Turns),
 )

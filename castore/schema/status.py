@@ -57,6 +57,8 @@ def mark(record: R, state: RunState, event: Event, due: float | None = None) -> 
     """Make `record` the one that changes the status. A beat may start the thread from `due` on."""
     assert allows(state, event), f"a thread that is {state.status} can't {event}"
     record.status, record.due = CHANGES[event][1], due
+    if state.queue and event in ("finish", "resolve", "abort"):  # a graph has another turn to take
+        record.status = "pending"
     return record
 
 

@@ -6,7 +6,7 @@ from typing import Any
 
 from castore import units
 from castore.errors import Unregistered
-from castore.graphs import lookup
+from castore.graphs import foreign, lookup
 from castore.storage.content.reading import Reader
 from castore.storage.log.manifest import Log
 from castore.storage.root import Root
@@ -31,20 +31,22 @@ def open_questions(root: Root, log: Log, *, as_json: bool = False) -> list[Quest
         if not ask.sleep:
             stored = reader.locate(ask, "question")
             try:
-                foreign = as_json or stored.value.type.startswith("serde:")
-                payload = inert.view(reader, stored) if foreign else decoding.load(reader, stored)
+                if as_json or stored.value.type.startswith("serde:"):
+                    payload = foreign.view(root, reader, stored)
+                else:
+                    payload = decoding.load(reader, stored)
             except Unregistered:
                 payload = inert.view(reader, stored)
             deadline = None if ask.deadline is None else units.moment(ask.deadline)
             found.append(Question(ask.slot, ask.name, payload, units.moment(ask.time), deadline))
     if not found and log.state.status == "waiting":
         for write in lookup.head_signals(log):
-            found += _interrupts(reader, write)
+            found += _interrupts(root, reader, write)
     return list({question.id: question for question in found}.values())
 
 
-def _interrupts(reader: Reader, write: lookup.Write) -> list[Question]:
-    view = inert.view(reader, reader.locate(write.record, write.key))
+def _interrupts(root: Root, reader: Reader, write: lookup.Write) -> list[Question]:
+    view = foreign.view(root, reader, reader.locate(write.record, write.key))
     found = []
     for each in view if isinstance(view, list) else [view]:
         inner = each.get("v") if isinstance(each, dict) else None

@@ -198,7 +198,7 @@ def test_each_node_has_its_own_idempotency_key_and_once_is_refused(store):
 
 def test_cancel_stops_a_running_graph(store):
     graph = two_nodes(lambda _: reopen(store).thread("t").cancel(), lambda _: note("ran"))
-    with pytest.raises(castore.Conflict, match="cancelled"):
+    with pytest.raises(castore.Cancelled):
         store.run(castore.langgraph.handler("job", graph), {"mode": ""}, thread="t")
     assert notes() == []
 

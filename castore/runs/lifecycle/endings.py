@@ -3,7 +3,7 @@
 from typing import Any
 
 from castore import units
-from castore.errors import Abort, Cancelled, Held, Waiting
+from castore.errors import Abort, Cancelled, Conflict, Held, Waiting
 from castore.runs.replay import failures
 from castore.schema import records as r
 from castore.storage.content.reading import Reader
@@ -38,19 +38,23 @@ def waiting(root: Root, log: Log) -> Waiting:
     return Waiting(f"thread {log.name!r} {what}", hint="run it again, or leave it to a beat")
 
 
-def cancelled(log: Log) -> Cancelled:
-    record = log.get(log.state.outcome, r.Cancel)
-    return Cancelled(
+class _CancelledUnderWay(Cancelled, Conflict):
+    """For the attempt that a cancel has stopped, whose next write was refused."""
+
+
+def cancelled(log: Log, at: int = 0, *, under_way: bool = False) -> Cancelled:
+    record = log.get(at or log.state.outcome, r.Cancel)
+    return (_CancelledUnderWay if under_way else Cancelled)(
         f"thread {log.name!r} was cancelled by {record.by}: {record.why or 'no reason given'}",
         hint="use another thread name, or go on from one of its steps with `castore fork`",
     )
 
 
-def recorded_result(root: Root, log: Log) -> Any:
-    """What a finished run gave, or an operator gave for it."""
-    record, reader = log.record_at(log.state.outcome), Reader(log, root.values)
+def recorded_result(root: Root, log: Log, at: int = 0) -> Any:
+    """What a finished run gave, or an operator gave for it. `at` is an earlier turn's outcome."""
+    record, reader = log.record_at(at or log.state.outcome), Reader(log, root.values)
     if isinstance(record, r.Cancel):
-        raise cancelled(log)
+        raise cancelled(log, at)
     if isinstance(record, r.Aborted):
         raise failures.rebuild(decoding.load(reader, reader.locate(record, "error")), (Abort,), "")
     return decoding.load(reader, reader.locate(record, "result")) if record.values else None

@@ -7,6 +7,7 @@ from typing import Any
 
 from castore import units
 from castore.errors import NotFound, TimedOut, UsageError
+from castore.graphs import foreign
 from castore.runs.lifecycle import endings
 from castore.schema import records as r
 from castore.storage import access
@@ -16,6 +17,7 @@ from castore.storage.root import Root
 from castore.text import command
 from castore.threads import claims
 from castore.values import decoding
+from castore.values.encoding import Foreign
 
 _BATCH_CHUNKS = 1000
 
@@ -87,9 +89,9 @@ async def aresult(root: Root, name: str, wait: units.Duration | None) -> Any:
 
 
 class Follower:
-    """Reads the chunks after an offset."""
+    """Reads the chunks after an offset. With none, a graph's start at its latest turn."""
 
-    def __init__(self, root: Root, name: str, after: int) -> None:
+    def __init__(self, root: Root, name: str, after: int, *, all_turns: bool = False) -> None:
         if type(after) is not int or after < 0:
             raise UsageError(
                 f"after is {after!r:.60}", hint="pass the offset of the last chunk read"
@@ -98,6 +100,7 @@ class Follower:
         self._id, self._generation, self._at = "", -1, 0
         self._heard = time.monotonic()
         self.has_ended = False
+        self._all_turns = all_turns
 
     @property
     def pause_s(self) -> float:
@@ -123,15 +126,19 @@ class Follower:
             for key in record.values if isinstance(record, r.Chunks) else ():
                 if int(key) > self._after and isinstance(record, r.Chunks):
                     value = decoding.load(reader, reader.locate(record, key))
+                    if type(value) is Foreign:
+                        value = foreign.load(self._root, record.path, value)
                     found.append(Chunk(value, int(key), record.step, record.attempt))
         self._id, self._generation, self._at = log.header.id, log.generation, stop
-        self.has_ended = stop == tip.end and tip.state.status in r.FINISHED
+        self.has_ended = stop == tip.end and tip.state.status in (*r.FINISHED, "open")
         if found:
             self._after, self._heard = found[-1].offset, time.monotonic()
         return found
 
     def _start(self, log: Log) -> int:
         """The last summary that comes before the first chunk wanted."""
+        if log.state.shape == "graph" and not (self._after or self._all_turns):
+            return log.state.job
         at = log.tip.summary_at
         while at and (summary := log.get(at, r.Summary)).state.chunks > self._after:
             at = summary.previous

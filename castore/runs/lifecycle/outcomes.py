@@ -8,7 +8,7 @@ from msgspec.structs import replace
 
 from castore.errors import Abort, Cancelled, Conflict, Error, TimedOut
 from castore.runs import policy
-from castore.runs.lifecycle import endings
+from castore.runs.lifecycle import endings, queueing
 from castore.runs.replay import catching, failures, interruptions
 from castore.runs.replay.run import Restarting, Run
 from castore.runs.replay.scopes import Scope
@@ -62,6 +62,9 @@ def _finish(run: Run, result: Any) -> Any:
     encoded = encoding.encode(result, f"the result of {run.job.path!r}")
     result = decoding.decode(encoded)
     run.commit(r.Done(), {"result": encoded}, lambda done, now: status.mark(done, now, "finish"))
+    if run.state.queue:
+        with suppress(Error):  # whoever comes to start it can do this too
+            access.existing(run.root, run.name, partial(queueing.advance, run.root))
     return result
 
 
@@ -112,6 +115,8 @@ def _parked(run: Run, record: r.Park, state: State) -> r.Park:
         return status.mark(record, state, "wait")
     if run.paused or answered or (state.unwind and not run.unwound):
         return status.mark(record, state, "pause")
+    if state.shape == "graph":  # an edit of its state has it ask anew
+        record.withdrawn = sorted(state.asked.keys() - {ask.slot for ask in run.waiting})
     deadlines = [ask.deadline for ask in run.waiting if ask.deadline is not None]
     return status.mark(record, state, "wait", min(deadlines, default=None))
 
@@ -144,7 +149,7 @@ def _fail(scope: Scope, error: BaseException) -> BaseException:
         delay_s = policy.delay_after(run.job.retry, state.failures + 1, error)
         if state.unwind and not run.unwound and slot and not run.fatal:
             return status.mark(record, state, "fail", clock.now())  # it has yet to clean up
-        if delay_s is None or recorded:
+        if delay_s is None or recorded or isinstance(error, run.handler._hopeless):
             return status.mark(record, state, "give up")
         return status.mark(record, state, "fail", clock.now() + delay_s)
 
@@ -157,6 +162,9 @@ def _fail(scope: Scope, error: BaseException) -> BaseException:
         how = f"{described.type}: {described.message}"
         run.with_log(lambda log: hold_unsettled(run.root, log, how))
     except Error as problem:
+        if isinstance(error, Conflict) and run.state.status == "cancelled":
+            with suppress(Error):
+                return run.with_log(partial(endings.cancelled, under_way=True))
         if not isinstance(problem, Conflict) and not isinstance(error, Error):
             failures.add_note(error, f"castore could not record this failure: {problem}")
     return error

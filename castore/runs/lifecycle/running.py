@@ -5,9 +5,10 @@ from collections.abc import Callable
 from typing import Any, Literal, TypeVar
 
 from castore.errors import Busy, Waiting
-from castore.runs.handlers import Handler
+from castore.graphs import turns
+from castore.runs.handlers import Arguments, Handler
 from castore.runs.lifecycle import attempts, endings, staging, starting
-from castore.runs.lifecycle.staging import Request
+from castore.runs.lifecycle.staging import Request, Turn
 from castore.runs.lifecycle.starting import Finished
 from castore.runs.limits import Place
 from castore.runs.replay import interruptions
@@ -16,8 +17,10 @@ from castore.schema import records as r
 from castore.storage import access, layout
 from castore.storage.log.manifest import Log
 from castore.system import clock
+from castore.text import command
 from castore.threads import claims, family
 from castore.threads.claims import Lease
+from castore.views.questions import open_questions
 
 T = TypeVar("T")
 Handlers = dict[str, Handler[..., Any]]
@@ -38,7 +41,7 @@ def _run(request: Request, handlers: Handlers) -> Any:
             continue
         except Waiting as error:
             waiting = error
-        children = Children(request, handlers)
+        children = awaited_by(request, handlers)
         while (child := children.take()) is not False:
             if child is None:
                 clock.sleep(CHILD_POLL_S)
@@ -79,7 +82,77 @@ def place_for(request: Request) -> Place | None:
     return Place(request.root, quota) if quota else None
 
 
-class Children:
+def awaited_by(request: Request, handlers: Handlers) -> "_Children | _TurnsAhead":
+    """The work that stands between a request and its result."""
+    return _TurnsAhead(request) if request.is_behind else _Children(request, handlers)
+
+
+Children = awaited_by
+
+
+class _TurnsAhead:
+    """As `_Children`, for a queued turn: it gives each turn ahead that has no worker, once."""
+
+    when = "ALL_COMPLETED"
+
+    def __init__(self, request: Request) -> None:
+        self._request, self._root = request, request.root
+
+    def _read(self, work: Callable[[Log], T]) -> T:
+        return access.existing(self._root, self._request.thread, work)
+
+    def take(self) -> Request | Literal[False] | None:
+        return self._read(self._take)
+
+    def _take(self, log: Log) -> Request | Literal[False] | None:
+        request = self._request
+        if self._is_in_anothers_hands(log):
+            return None
+        if not self._is_queued(log) or not self._can_help(log):
+            return False
+        handler = request.handler._for_call({})
+        ahead = Request(self._root, log.name, handler, Arguments({}, []), is_staged=True)
+        ahead.turn = Turn(log.header.id, turns.current(log))
+        request.helped.add(ahead.turn.seq)
+        return ahead
+
+    def _is_in_anothers_hands(self, log: Log) -> bool:
+        turn = self._request.turn
+        is_over = turn and not self._is_queued(log) and turn.seq != turns.current(log)
+        return not is_over and claims.is_claimed(log) and not starting.is_ours(log)
+
+    def _is_queued(self, log: Log) -> bool:
+        return bool(self._request.turn and self._request.turn.seq in log.state.queue)
+
+    def _can_help(self, log: Log) -> bool:
+        is_due = log.state.status == "running" or starting.is_due(log.state, clock.now())
+        is_new = turns.current(log) not in self._request.helped and not turns.is_between(log.state)
+        return is_due and is_new and not starting.is_ours(log)
+
+    def note(self, ahead: Request, error: Exception) -> None:
+        """Its failure is on the thread, and is no error of this call."""
+        if interruptions.is_interruption(error):
+            raise error
+        if isinstance(error, Busy) and ahead.turn:
+            self._request.helped.discard(ahead.turn.seq)
+
+    def is_ready(self) -> bool:
+        return True
+
+    def require_ready(self, waiting: Waiting) -> None:
+        def check(log: Log) -> None:
+            goes_on = self._is_in_anothers_hands(log) or turns.is_between(log.state)
+            if self._is_queued(log) and not goes_on and not self._can_help(log):
+                raise Waiting(
+                    f"{waiting.message}, which is {claims.status_of(log)}",
+                    hint=f"it runs once that one is over; `{command('show', log.name)}` says how",
+                    questions=open_questions(self._root, log),
+                )
+
+        self._read(check)
+
+
+class _Children:
     """Gives each child that a parked run waits for, once, until the run can go on.
 
     `take` gives None while they are in other workers' hands, and False at the end.

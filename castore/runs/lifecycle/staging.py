@@ -1,19 +1,21 @@
 """Putting work on a thread: its handler's path, its arguments and its policy."""
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from msgspec.structs import replace
 
 from castore.errors import Conflict, Unstorable, UsageError
+from castore.graphs import turns
 from castore.runs import policy
 from castore.runs.handlers import FALLBACK, Arguments, Handler, as_handler
+from castore.runs.lifecycle import queueing
 from castore.runs.options import Options, Target
 from castore.runs.policy import Retry
 from castore.schema import records as r
 from castore.schema import status
 from castore.storage import access, bell, layout
-from castore.storage.content.packing import Encoded
+from castore.storage.content.packing import Encoded, Packer
 from castore.storage.content.reading import Reader
 from castore.storage.log.commit import Unborn, commit
 from castore.storage.log.manifest import Draft, Log
@@ -21,7 +23,17 @@ from castore.storage.root import Root
 from castore.storage.tree import counter
 from castore.system import clock, shelter
 from castore.text import command, is_utf8
+from castore.threads import claims
 from castore.values import decoding
+
+IF_BUSY, ENQUEUE = "if_busy", "enqueue"
+
+
+class Turn(NamedTuple):
+    """A piece of work that is on a thread."""
+
+    thread_id: str
+    seq: int
 
 
 class Prepared:
@@ -39,20 +51,32 @@ class Prepared:
     ) -> None:
         self.root, self.thread, self.job, self.encoded = root, thread, job, encoded
         self._delay_s, self._at_s, self._hold = delay_s, at_s, hold
+        self.enqueues = False  # whether it waits behind a graph's unfinished turn
+        self.turn: Turn | None = None  # once it is known to be on the thread
 
-    def _commit(self, log: Log, seq: int | None = None, job: int = 0) -> r.Stage | None:
-        """Stage this, if `job` is still the thread's latest. A new thread has its own number."""
+    def _commit(self, log: Log, seq: int | None = None, seen: r.State | None = None) -> bool:
+        """Stage this, if no other work has been since `seen`. A new thread has its own number."""
 
-        def decide(log: Log) -> r.Stage | None:
-            if log.state.job != job:
+        def decide(log: Log) -> r.Stage | r.Queued | None:
+            state = log.state
+            if (state.job, state.queue) != ((seen.job, seen.queue) if seen else (0, {})):
                 return None
-            record = replace(self.job, seq=log.header.seq if seq is None else seq)
+            job = replace(self.job, seq=log.header.seq if seq is None else seq)
             if self._hold:
-                return status.mark(record, log.state, "stage on hold")
-            due = self._at_s if self._delay_s is None else clock.now() + self._delay_s
-            return status.mark(record, log.state, "stage", due)
+                status.mark(job, state, "stage on hold")
+            else:
+                due = self._at_s if self._delay_s is None else clock.now() + self._delay_s
+                status.mark(job, state, "stage", due)
+            return r.Queued(job) if self.enqueues and state.job and turns.is_busy(state) else job
 
-        return commit(self.root, log, decide, lambda packer: packer.pack_all(self.encoded, None))
+        def landed(written: tuple[r.Header, r.Stage | r.Queued]) -> None:
+            header, record = written
+            self.turn = Turn(header.id, (record if isinstance(record, r.Stage) else record.job).seq)
+
+        def pack(packer: Packer) -> dict[str, r.Value]:
+            return packer.pack_all(self.encoded, None)
+
+        return bool(commit(self.root, log, decide, pack, landed=landed))
 
     def create(self, then: Callable[[Draft], object] | None = None) -> None:
         """Raises Moved if the thread is there already."""
@@ -63,14 +87,15 @@ class Prepared:
         """Whether an existing thread lacks this work."""
         return False
 
-    def add_to(self, log: Log) -> None:
-        """Stage on an existing thread, unless this work is on it already."""
+    def add_to(self, log: Log) -> bool:
+        """Stage on an existing thread. False if this work is on it already."""
         while True:
-            job = log.refresh().job
+            seen = log.refresh()
             if not self.is_new_to(log):
-                return
-            if self._commit(log, counter.next_seq(self.root), job):
-                return
+                return False
+            if self._commit(log, counter.next_seq(self.root), seen):
+                queueing.advance(self.root, log)
+                return True
 
     def stage(self) -> None:
         if self.job.lane is None:
@@ -119,6 +144,7 @@ class Request(Prepared):
         options: Options | None = None,
         parent: tuple[str, str] | None = None,
         is_staged: bool = False,
+        is_by_path: bool = False,
     ) -> None:
         self.handler, self.arguments, self._is_staged = handler, arguments, is_staged
         self.options = options = options or Options(handler)
@@ -129,6 +155,12 @@ class Request(Prepared):
         job.priority, job.detached = options.priority, options.detached
         job.timeout, job.limit, job.labels = options.timeout_s, options.quota, options.labels
         super().__init__(root, thread, job, arguments.encode(), options.delay_s, options.at_s, hold)
+        wish = arguments.values.get(IF_BUSY) if handler._takes_turns or is_by_path else None
+        self.enqueues = isinstance(wish, str) and wish == ENQUEUE
+        if (handler._takes_turns or is_by_path) and arguments.values.get(turns.ID) is not None:
+            job.turn = turns.digest_of(map(bytes, self.encoded[turns.ID].segments()))
+        self.is_behind = False  # whether it has just found that it must wait for another turn
+        self.helped: set[int] = set()  # the turns ahead that it has made an attempt at
         layout.impulse_of(thread)
         for name in (*after, *([] if lane is None else [lane])):
             layout.impulse_of(name)
@@ -146,14 +178,24 @@ class Request(Prepared):
         args: tuple[Any, ...],
         kwargs: dict[str, Any],
         thread: str,
+        streams: bool = False,
         **how: Any,
     ) -> "Request":
         options = Options.of(target)
-        return cls(root, thread, *bind(options.target, args, kwargs), options=options, **how)
+        handler, arguments = bind(options.target, args, kwargs)
+        arguments = handler._streamed(arguments) if streams else arguments
+        is_by_path, handler = isinstance(options.target, str), handler._for_call(kwargs)
+        return cls(root, thread, handler, arguments, options=options, is_by_path=is_by_path, **how)
 
     @classmethod
     def to_run(
-        cls, root: Root, target: Target, args: tuple[Any, ...], kwargs: dict[str, Any], thread: str
+        cls,
+        root: Root,
+        target: Target,
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
+        thread: str,
+        streams: bool = False,
     ) -> "Request":
         """For an attempt here and now, which needs the handler's code."""
         options = Options.of(target)
@@ -162,35 +204,63 @@ class Request(Prepared):
                 "`delay` and `at` are for work that starts later", hint="use store.stage"
             )
         as_handler(options.target)
-        return cls.of(root, options, args, kwargs, thread)
+        return cls.of(root, options, args, kwargs, thread, streams)
 
     def is_new_to(self, log: Log) -> bool:
         """Whether an existing thread lacks this work; raises if it holds other work."""
         state, handler = log.state, self.handler
-        if self._is_staged:
+        if self._is_staged or (self.turn and self.turn.thread_id == log.header.id):
             return False
-        takes_turns = handler._takes_turns or (state.shape, state.path) == ("graph", handler.path)
+        is_graphs = (state.shape, state.path) == ("graph", handler.path)
+        takes_turns = handler._takes_turns or is_graphs or self.enqueues
         if state.shape == "plain" or (state.shape == "graph" and not takes_turns):
             raise self._taken(f"is a {state.shape} thread")
         if not state.job:
             return True
         if state.path != handler.path:
             raise self._taken(f"is a run of {state.path!r}")
-        try:
-            if self.job.parent_id or handler._same(
-                self.arguments, recorded_arguments(self.root, log, state.first_job)
-            ):
-                return False
-        except (UsageError, Unstorable):
-            pass  # the recorded arguments are not of a kind that this handler takes
         if not takes_turns:
+            if self._repeats(log, state.first_job):
+                return False
             raise self._taken("was started with other arguments")
-        if state.status not in (*r.FINISHED, "open"):
-            raise Conflict(
-                f"thread {self.thread!r} is {state.status}, so it can't take new input yet",
-                hint="finish its turn first: run it with None as input, answer it or resolve it",
-            )
+        if (seq := self._known_turn(log)) is not None:
+            self.turn = Turn(log.header.id, seq)
+            return False
+        if turns.is_busy(state) and not self.enqueues:
+            raise self._unfinished(log)
         return True
+
+    def _repeats(self, log: Log, at: int) -> bool:
+        try:
+            recorded = recorded_arguments(self.root, log, at)
+            return bool(self.job.parent_id) or self.handler._same(self.arguments, recorded)
+        except (UsageError, Unstorable):
+            return False  # the recorded arguments are not of a kind that this handler takes
+
+    def _known_turn(self, log: Log) -> int | None:
+        """With an id, any turn that had it. With none, a turn in hand that has the same input."""
+        if self.job.turn:
+            return turns.index(log).seen.get(self.job.turn)
+        state = log.state
+        in_hand = {log.get(state.job, r.Stage).seq: state.job, **state.queue}
+        return next((seq for seq, at in in_hand.items() if self._repeats(log, at)), None)
+
+    def amend(self, log: Log) -> None:
+        """Give the turn that this resumes the settings of this call."""
+        if given := [key for key in self.handler._settings if key in self.encoded]:
+            had = recorded_arguments(self.root, log).values
+            new = {k: self.encoded[k] for k in given if had.get(k) != self.arguments.values[k]}
+            if new:
+                commit(self.root, log, lambda _: r.Amended(), lambda p: p.pack_all(new, None))
+
+    def _unfinished(self, log: Log) -> Conflict:
+        now = claims.status_of(log)
+        how = f"is {now}" if now == log.state.status else "has a turn whose worker is dead"
+        return Conflict(
+            f"thread {self.thread!r} {how}, so it can't take new input yet",
+            hint="finish its turn first: run it with None as input, answer it or resolve it; "
+            'or pass if_busy="enqueue"',
+        )
 
     def _taken(self, why: str) -> Conflict:
         return Conflict(
@@ -209,6 +279,9 @@ def bind(
 
 
 def recorded_arguments(root: Root, log: Log, at: int = 0) -> Arguments:
-    job, reader = log.get(at or log.state.job, r.Stage), Reader(log, root.values)
-    values = {key: decoding.load(reader, reader.locate(job, key)) for key in job.values}
+    record, reader = log.record_at(at or log.state.job), Reader(log, root.values)
+    job = record.job if isinstance(record, r.Queued) else log.get(record.at, r.Stage)
+    values = {key: decoding.load(reader, reader.locate(record, key)) for key in record.values}
+    for key, where in ({} if at else log.state.amended).items():
+        values[key] = decoding.load(reader, reader.locate(log.record_at(where), key))
     return Arguments(values, job.params)

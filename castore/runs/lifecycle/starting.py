@@ -6,8 +6,9 @@ from functools import partial
 from typing import Any, NamedTuple
 
 from castore.errors import Busy, Waiting
+from castore.graphs import turns
 from castore.runs.handlers import Arguments, Handler
-from castore.runs.lifecycle import endings, outcomes, overrides, resolutions
+from castore.runs.lifecycle import endings, outcomes, overrides, queueing, resolutions
 from castore.runs.lifecycle.staging import Request
 from castore.runs.replay.run import Run
 from castore.schema import records as r
@@ -18,8 +19,10 @@ from castore.storage.log.commit import commit
 from castore.storage.log.manifest import Draft, Log
 from castore.storage.root import Root
 from castore.system import clock, host
-from castore.threads import family
+from castore.threads import claims, family
 from castore.threads.claims import Lease
+
+FORGOTTEN = object()  # the result of a turn whose records have been pruned
 
 
 class Finished(NamedTuple):
@@ -66,17 +69,27 @@ def _begin(root: Root, log: Log, lease: Lease, wanted: Callable[[Log], bool]) ->
 
 def start_now(request: Request, lease: Lease) -> Run | Finished:
     """Begin an attempt for `store.run`, which does not wait for a backoff, a lane or a hold."""
-    root, name = request.root, request.thread
+    root, name, request.is_behind = request.root, request.thread, False
 
     def finished(log: Log | None) -> Finished | None:
-        if log is None or request.is_new_to(log):
+        if log is None:
             return None
-        if log.state.status in r.FINISHED:
+        queueing.advance(root, log)
+        if request.is_new_to(log):
+            if not (request.enqueues and log.state.job and turns.is_busy(log.state)):
+                return None
+            request.stage()
+            log.refresh()
+        if over := _other_turn(request, log):
+            return over
+        state = log.state
+        if state.status in r.FINISHED:
             return Finished(endings.recorded_result(root, log))
-        is_parked = log.state.status == "waiting" and log.state.asked
+        is_edited = state.shape == "graph" and state.head > max(state.asked.values(), default=0)
+        is_parked = state.status == "waiting" and state.asked and not is_edited
         # One that waits for children is replayed, to learn their handlers.
         has_children = is_parked and any(ask.children for ask in family.open_waits(log))
-        if is_parked and not has_children and not is_due(log.state, clock.now()):
+        if is_parked and not has_children and not is_due(state, clock.now()):
             raise endings.waiting(root, log)
         return None
 
@@ -101,6 +114,32 @@ def start_now(request: Request, lease: Lease) -> Run | Finished:
     return started
 
 
+def _other_turn(request: Request, log: Log) -> Finished | None:
+    """The result of a graph's turn that is over. Raises Waiting for one that has yet to come."""
+    state, turn = log.state, request.turn
+    if not turn or not (request.handler._takes_turns or request.enqueues):
+        return None
+    if turn.seq in state.queue:
+        raise _behind(request)
+    if turn.seq == log.get(state.job, r.Stage).seq and not turns.is_between(state):
+        return None
+    at = turns.index(log).outcomes.get(turn.seq)
+    return Finished(endings.recorded_result(request.root, log, at) if at else FORGOTTEN)
+
+
+def _behind(request: Request) -> Waiting:
+    request.is_behind = True
+    return Waiting(
+        f"thread {request.thread!r} has queued this turn behind another",
+        hint="run it again, or leave it to a beat",
+    )
+
+
+def is_ours(log: Log) -> bool:
+    """Whether the caller is inside a claim on the thread, and would wait for itself."""
+    return any(lease.active and lease.thread[1] == log.impulse for lease in claims.held.get())
+
+
 def _first(request: Request, lease: Lease) -> None:
     """The thread is claimed before it can be seen, so that no beat takes it first."""
 
@@ -119,9 +158,18 @@ def _resume(request: Request, lease: Lease, log: Log) -> Run | Finished:
             return None
         return status.mark(r.Retried(by=host.operator(), why="run again"), log.state, "retry")
 
-    lease.take(log)
-    request.add_to(log)
+    try:
+        lease.take(log)
+    except Busy:
+        if request.enqueues and not is_ours(log):
+            raise _behind(request) from None
+        raise
+    is_new = request.add_to(log)
     resolutions.take(root, log)
+    if over := _other_turn(request, log):
+        return over
+    if not is_new and log.state.status not in r.FINISHED:
+        request.amend(log)
     overrides.follow_parent(root, log)
     outcomes.record_death(root, log)
     if log.state.unsettled:
@@ -139,7 +187,8 @@ def start_due(
 
     def still_due(log: Log) -> bool:
         same = (log.header.id, log.state.attempt) == (incarnation, attempt)
-        return same and not log.state.unsettled and is_due(log.state, due_by)
+        is_free = not log.state.unsettled and not turns.is_between(log.state)
+        return same and is_free and is_due(log.state, due_by)
 
     try:
         lease.take(log)
@@ -147,6 +196,8 @@ def start_due(
         return None
     resolutions.take(root, log)
     overrides.follow_parent(root, log)
+    if (job := queueing.advance(root, log)) and (job.lane is not None or job.after):
+        return None  # the next beat sees what it must wait for
     if not (run := _begin(root, log, lease, still_due)):
         outcomes.hold_unsettled(root, log, "its worker stopped inside it")
     return run

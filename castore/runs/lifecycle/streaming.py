@@ -9,6 +9,7 @@ from queue import SimpleQueue
 from typing import Any
 
 from castore.errors import NotFound, UsageError
+from castore.graphs import turns
 from castore.runs.lifecycle.awaiting import arun
 from castore.runs.lifecycle.following import Follower
 from castore.runs.lifecycle.staging import Request
@@ -16,19 +17,24 @@ from castore.storage import access
 from castore.system.offloading import offload
 
 
-async def astream(ask: Callable[[], Request]) -> AsyncGenerator[Any, None]:
+async def astream(ask: Callable[..., Request]) -> AsyncGenerator[Any, None]:
     """Only what this call emits. Leaving it early pauses the run."""
-    request = await offload(ask)
+    request = await offload(ask, streams=True)
     root, name = request.root, request.thread
     known = await offload(access.using, root, name, lambda log: log.state.chunks if log else 0)
-    follower, task = Follower(root, name, known), asyncio.ensure_future(arun(lambda: request))
+    follower, takes_turns = (
+        Follower(root, name, known, all_turns=True),
+        request.handler._takes_turns,
+    )
+    task = asyncio.ensure_future(arun(lambda: request))
     try:
         while True:
-            was_done, found = task.done(), []
+            was_done, turn, found = task.done(), request.turn, []
             with suppress(NotFound, UsageError):  # it is not made yet; or the run will say why
-                found = await offload(follower.read)
+                found = await offload(follower.read) if turn or not takes_turns else []
             for chunk in found:
-                yield chunk.value
+                if not (takes_turns and turn) or chunk.step == turns.step_of(turn.seq):
+                    yield chunk.value
             if was_done and not found:
                 break
             if not found:
