@@ -58,7 +58,7 @@ def test_a_pages_samples_run(path):
 @pytest.mark.parametrize(
     ("name", "says"),
     [
-        ("training", ["killed: starting at epoch 16", "the same weights"]),
+        ("orders", ["is killed", "o-1 shipped", "no unicorn", "['o-1 +30', 'o-2 +20', 'o-2 -20']"]),
         ("pipeline", ["failed at", "waiting at", "published a total of 5,995 words"]),
         (
             "agent",
