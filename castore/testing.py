@@ -33,6 +33,7 @@ def drill(
 
     The handler must be importable: at the top level of a module, or given as `MODULE:FUNCTION`.
     `answers` maps a gate's name or id to its answer, and a tuple there gives answers in turn.
+    It also maps a message's name to the value, or the values in turn, to send.
     `ignore` has patterns for steps and paths that may differ. Raises DrillFailed.
     """
     target = handler if isinstance(handler, str) else _target(handler)

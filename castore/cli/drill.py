@@ -16,9 +16,9 @@ from castore.drill.drilling import run_drill
 @click.option(
     "--answer",
     "answers",
-    metavar="GATE=VALUE",
+    metavar="NAME=VALUE",
     multiple=True,
-    help="Repeat a gate for answers in turn.",
+    help="For a gate or a message. Repeat a name for values in turn.",
 )
 @click.option("--ignore", metavar="PATTERN", multiple=True, help="A step or path that may differ.")
 @click.option(

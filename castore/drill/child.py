@@ -6,20 +6,28 @@ import signal
 import sys
 import traceback
 from itertools import count
+from pathlib import Path
 from typing import Any, NamedTuple, NoReturn
 
 from castore.errors import Error, Held, UsageError, Waiting
 from castore.heartbeat.app import load_handler
 from castore.runs.lifecycle import running
 from castore.runs.lifecycle.staging import Request
+from castore.runs.replay import spawning
 from castore.schema import records as r
-from castore.storage import access
+from castore.storage import access, layout
+from castore.storage.log.manifest import Log
+from castore.storage.root import Root
 from castore.store import Store
 from castore.system import clock
 from castore.text import printable
+from castore.thread import Thread
+from castore.threads import family
+from castore.views.diagnosis import ThreadInfo
 
 THREAD = "drill"
 FINISHED, FAILED, REFUSED, HELD = 0, 11, 12, 13
+_ROUNDS_MAX = 100
 
 
 class Script(NamedTuple):
@@ -30,15 +38,29 @@ class Script(NamedTuple):
     allow_effects: bool
 
 
+def label(record: r.Record) -> str:
+    if isinstance(record, r.Writes):
+        return f"the writes of {node_name(record)}"
+    if isinstance(record, r.Stage):
+        return f"restart {record.restart}"
+    return f"{record.kind} {record.slot if isinstance(record, r.Call) else record.op}"
+
+
+def node_name(record: r.Writes) -> str:
+    return record.task_path.rpartition(" ")[2] or "the input"
+
+
 def is_boundary(record: r.Record) -> bool:
     """An intent is none: a kill there holds the run by design."""
+    if isinstance(record, r.Stage):
+        return record.restart > 0
     return isinstance(record, r.Step | r.Ask | r.Answer | r.Node | r.Writes)
 
 
 class _Child:
     def __init__(self, folder: str, script: Script, kill_at: int) -> None:
         self._store, self._script, self._kill_at = Store(folder), script, kill_at
-        self._boundaries = count(1)
+        self._boundaries, self._reached = count(1), set[float]()
         self._store._root.on_commit = self._committed
         self._thread = self._store.thread(THREAD)
 
@@ -49,60 +71,107 @@ class _Child:
                 f"step {record.name!r} is marked `once`, and a drill would run it many times\n"
                 "hint: point it at a sandbox, then pass --allow-effects or allow_effects=True",
             )
+        if isinstance(record, r.Stage) and record.restart > _ROUNDS_MAX:
+            self.leave(
+                REFUSED,
+                f"the work has restarted {_ROUNDS_MAX} times, and a drill needs it to end\n"
+                "hint: give it arguments or messages with which it returns",
+            )
         if is_boundary(record) and next(self._boundaries) == self._kill_at:
+            self._say(label(record))
             os.kill(os.getpid(), signal.SIGKILL)
 
+    def _say(self, message: str) -> None:
+        Path(self._store.root, "message").write_text(message, errors="backslashreplace")
+
     def leave(self, code: int, message: str) -> NoReturn:
-        with open(
-            os.path.join(self._store.root, "message"), "w", errors="backslashreplace"
-        ) as file:
-            file.write(message)
+        self._say(message)
         os._exit(code)
 
     def drive(self) -> None:
-        handler = load_handler(self._script.target)
-        if self._thread.exists:
-            _skip_to(self._thread.info().updated.timestamp())
+        handler, script = load_handler(self._script.target), self._script
+        # A child's name would otherwise differ from one scratch store to the next.
+        spawning.round_of = lambda run: str(run.job.restart)
+        for about in self._infos():
+            _skip_to(about.updated.timestamp())
         while True:
             try:
-                script, root = self._script, self._store._root
-                running.run_now(Request.of(root, handler, script.args, script.kwargs, THREAD))
+                request = Request.of(self._store._root, handler, script.args, script.kwargs, THREAD)
+                running.run_now(request)
                 return
             except Waiting:
                 self._unpark()
             except Held as error:
                 self.leave(HELD, error.message)
             except Exception:
-                if not self._thread.exists or self._thread.status != "failed":
+                status = self._thread.status if self._thread.exists else None
+                if status == "aborted":
+                    return
+                if status != "failed":
                     raise
 
-    def _unpark(self) -> None:
-        """Give scripted answers; with none to give, jump to the time that the run waits for."""
-        questions = self._thread.questions
-        scripted = [
-            q for q in questions if q.id in self._script.answers or q.name in self._script.answers
-        ]
-        for question in scripted:
-            answers = self._script.answers.get(question.id) or self._script.answers[question.name]
-            self._thread.answer(
-                question.id, answers[min(self._answered(question.name), len(answers) - 1)]
-            )
-        due = self._thread.info().next_try
-        if not scripted and due is None:
-            name = questions[0].name if questions else ""
-            what = f"asks {name!r}, and no answer is scripted" if questions else "is not ready"
-            self.leave(REFUSED, f"the work {what}\nhint: pass --answer GATE=VALUE or answers=")
-        if not scripted and due:
-            _skip_to(due.timestamp())
+    def _infos(self) -> list[ThreadInfo]:
+        return [self._store.thread(name).info() for name in family_of(self._store._root)]
 
-    def _answered(self, name: str) -> int:
-        return access.existing(
-            self._store._root,
-            THREAD,
-            lambda log: sum(
-                isinstance(each, r.Answer) and each.name == name for each in log.records()
-            ),
-        )
+    def _unpark(self) -> None:
+        """Give scripted answers; with none to give, jump to the time that a run waits for."""
+        unfinished = [each for each in self._infos() if each.status not in r.FINISHED]
+        for about in unfinished:
+            if about.status in ("held", "stalled"):
+                code = HELD if about.status == "held" else FAILED
+                self.leave(code, f"its child {about.thread!r} is {about.status}: {about.cause}")
+        threads = [self._store.thread(each.thread) for each in unfinished]
+        if any(self._answer(each) or self._send(each) for each in threads):
+            return
+        due = {each.next_try.timestamp() for each in unfinished if each.next_try}
+        if due := due - self._reached:  # a child that nothing waits for is never run
+            self._reached.add(min(due))
+            _skip_to(min(due))
+            return
+        wanted = [f"asks {each.name!r}" for thread in threads for each in thread.questions]
+        wanted += [f"waits for {name!r}" for thread in threads for name in self._awaited(thread)]
+        what = f"{wanted[0]}, and no answer is scripted" if wanted else "is not ready"
+        self.leave(REFUSED, f"the work {what}\nhint: pass --answer NAME=VALUE or answers=")
+
+    def _answer(self, thread: Thread) -> bool:
+        answers = self._script.answers
+        scripted = [q for q in thread.questions if q.id in answers or q.name in answers]
+        for question in scripted:
+            given = answers.get(question.id) or answers[question.name]
+            answered = self._count(thread, r.Answer, question.name)
+            thread.answer(question.id, given[min(answered, len(given) - 1)])
+        return bool(scripted)
+
+    def _send(self, thread: Thread) -> bool:
+        """Unlike an answer, a message is not repeated."""
+        for name in self._awaited(thread):
+            given, sent = self._script.answers.get(name, []), self._count(thread, r.Message, name)
+            if sent < len(given):
+                return thread.send(name, given[sent])
+        return False
+
+    def _awaited(self, thread: Thread) -> list[str]:
+        def names(log: Log) -> list[str]:
+            return [name for ask in family.open_waits(log) for name in ask.messages]
+
+        return access.existing(self._store._root, thread.name, names)
+
+    def _count(self, thread: Thread, kind: type[r.Answer | r.Message], name: str) -> int:
+        def matches(log: Log) -> int:
+            return sum(isinstance(each, kind) and each.name == name for each in log.records())
+
+        return access.existing(self._store._root, thread.name, matches)
+
+
+def family_of(root: Root) -> list[str]:
+    """The drilled thread, if it has been made, and its descendants."""
+    found, todo = [], [THREAD]
+    for name in todo:  # which grows meanwhile
+        children = access.visit(root, layout.impulse_of(name), family.children_of)
+        if children is not None:
+            found.append(name)
+            todo += children
+    return found
 
 
 def _skip_to(time_s: float) -> None:

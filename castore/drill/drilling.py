@@ -11,6 +11,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from itertools import count
 from pathlib import Path
+from typing import TypeVar
 
 from castore.drill import child, traces
 from castore.drill.child import THREAD, Script
@@ -20,6 +21,8 @@ from castore.schema import records as r
 from castore.storage import access
 from castore.storage.log.manifest import Log
 from castore.storage.root import Root
+
+T = TypeVar("T")
 
 
 @dataclass
@@ -88,12 +91,15 @@ class _Scratch:
         return store
 
 
+def _of_each_run(store: str, read: Callable[[Log], T]) -> list[T]:
+    root = Root(store, create=False)
+    return [access.existing(root, name, read) for name in child.family_of(root)]
+
+
 def _trace(store: str) -> Trace:
-    return access.existing(Root(store, create=False), THREAD, traces.trace)
-
-
-def _boundaries(store: str) -> list[str]:
-    return access.existing(Root(store, create=False), THREAD, traces.boundaries)
+    """Children first, since a difference in one shows in its parent too."""
+    each = reversed(_of_each_run(store, traces.trace))
+    return {key: step for trace in each for key, step in trace.items()}
 
 
 def run_drill(
@@ -105,7 +111,7 @@ def run_drill(
     with tempfile.TemporaryDirectory(prefix="castore-drill-") as folder:
         scratch = _Scratch(folder, script)
         first = scratch.uninterrupted()
-        expected, report = _trace(first), DrillReport(len(_boundaries(first)))
+        expected, report = _trace(first), DrillReport(sum(_of_each_run(first, traces.boundaries)))
         report.divergence = traces.first_difference(
             expected, _trace(scratch.uninterrupted()), ignore, None
         )
@@ -134,7 +140,8 @@ def _drill_at(
     code, message = scratch.run(store := scratch.new(), boundary)
     killed = code == -signal.SIGKILL
     if killed:
-        report.killed_after = _boundaries(store)[-1]
+        report.killed_after = message
+        Path(store, "message").unlink(missing_ok=True)
         code, message = scratch.run(store)
     if code == child.HELD:
         report.held += 1

@@ -5,8 +5,9 @@ from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from typing import Any
 
-from castore.drill.child import is_boundary
+from castore.drill.child import THREAD, is_boundary, node_name
 from castore.graphs import lookup
+from castore.runs.replay.run import SHARERS
 from castore.schema import records as r
 from castore.storage.content.reading import Reader
 from castore.storage.log.manifest import Log
@@ -15,7 +16,7 @@ from castore.values import inert
 from castore.views import diffing, rendering
 
 # Each slot or superstep, in order: its name, and what it was given and gave.
-Trace = dict[str | int, tuple[str, dict[str, Any]]]
+Trace = dict[str, tuple[str, dict[str, Any]]]
 
 
 @dataclass(frozen=True)
@@ -28,40 +29,51 @@ class Divergence:
     detail: str
 
 
-def boundaries(log: Log) -> list[str]:
-    """A name for each place where a drill can kill."""
-    return [_label(record) for record in log.records() if is_boundary(record)]
-
-
-def _label(record: r.Record) -> str:
-    if isinstance(record, r.Writes):
-        return f"the writes of {_node_name(record)}"
-    return f"{record.kind} {record.slot if isinstance(record, r.Call) else record.op}"
-
-
-def _node_name(record: r.Writes) -> str:
-    return record.task_path.rpartition(" ")[2] or "the input"
+def boundaries(log: Log) -> int:
+    """How many places a drill can kill at."""
+    return sum(map(is_boundary, log.records()))
 
 
 def trace(log: Log) -> Trace:
+    """A child's steps have its name before theirs, and those after a restart its number."""
     reader, found = Reader(log), Trace()
     is_graph = log.state.shape == "graph"
+    prefix = child = "" if log.name == THREAD else log.name.removeprefix(f"{THREAD}/") + "/"
+    emitted: dict[tuple[str, str], list[Any]] = {}
+    tries: dict[str, int] = {}
+
+    def views(record: r.Record) -> dict[str, Any]:
+        keys = (key for key in record.values if key != SHARERS)
+        return {key: inert.view(reader, reader.locate(record, key)) for key in keys}
+
     for record in log.records():
         if isinstance(record, r.Node) and not record.ns:
             state = _without_ids(checkpoints.view(reader, record))
-            found[len(found)] = (_superstep(log, record, len(found)), state)
-        elif isinstance(record, r.Step | r.Ask | r.Done) and not is_graph:
-            views = {key: inert.view(reader, reader.locate(record, key)) for key in record.values}
+            found[f"{child}{len(found)}"] = (_superstep(log, record, len(found)), state)
+        elif is_graph:
+            continue
+        elif isinstance(record, r.Stage) and record.restart:
+            prefix = f"{child}restart {record.restart}/"
+            found[prefix] = (f"{prefix}the arguments", views(record))
+        elif isinstance(record, r.Chunks):
+            name = prefix + (record.step or "the handler")
+            if record.step and tries.setdefault(name, record.attempt) != record.attempt:
+                tries[name], emitted[name, ""] = record.attempt, []  # that try was abandoned
+            emitted.setdefault((name, record.after), []).extend(views(record).values())
+        elif isinstance(record, r.Step | r.Ask | r.Done | r.Aborted):
+            seen = {"error": record.why} if isinstance(record, r.Aborted) else views(record)
             if isinstance(record, r.Step):
-                views = {"arguments": f"{record.args} ({record.digest[:8]})"} | views
-            name = record.slot if isinstance(record, r.Call) else "the handler"
-            found[name] = (name, views)
+                seen = {"arguments": f"{record.args} ({record.digest[:8]})"} | seen
+            name = prefix + (record.slot if isinstance(record, r.Call) else "the handler")
+            found[name] = (name, seen)
+    for (name, after), values in emitted.items():
+        found[f"{name} emits after {after}"] = (name, {"emitted": values})
     return found
 
 
 def _superstep(log: Log, node: r.Node, number: int) -> str:
     writers = lookup.write_records(log, "", node.parent) if node.parent else []
-    names = sorted({_node_name(each) for each in writers if each.task_path}) or ["the input"]
+    names = sorted({node_name(each) for each in writers if each.task_path}) or ["the input"]
     return f"{', '.join(names)} (superstep {number})"
 
 

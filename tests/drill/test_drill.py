@@ -1,5 +1,7 @@
 """The resume drill, and replaying parked runs against new code."""
 
+import sys
+
 import pytest
 
 import castore
@@ -174,3 +176,75 @@ def test_verify_app_names_the_parked_runs_that_would_diverge(store, app, changes
     before = manifest(store, "t").read_bytes()
     assert says in command("verify", "--app", app(DEPLOY.format(**old | changes)), code=code).stdout
     assert (notes(), manifest(store, "t").read_bytes()) == (["ran"], before)
+
+
+WORKFLOW = """
+    seen = []
+
+    @castore.step
+    def pack(item):
+        castore.emit(f"packing {item}")
+        seen.append(item)
+        return %s
+
+    def parcel(item):
+        castore.sleep("1h")
+        return [pack(item), castore.ask("send it?"), pack(item)]
+
+    def job(round=0):
+        castore.emit(round)
+        if not round:
+            castore.restart(castore.receive("order"))
+        child = castore.spawn(parcel, round)
+        child.thread.send("hello")
+        ends = child.result(), castore.receive("more", timeout="1d", default=0)
+        raise castore.Abort(repr(ends))
+"""
+SCRIPT = ("--answer", "order=7", "--answer", "send it?=true")
+
+
+def test_it_drills_children_messages_restarts_and_streams(app):
+    module = app(WORKFLOW % "item")
+    (report,) = rows(command("drill", f"{module}:job", *SCRIPT, "--sample", 3, "--json"))
+    assert (report["drilled"], report["boundaries"]) == (3, 15)
+
+
+@pytest.mark.slow
+def test_it_finds_the_step_of_a_child_that_diverges(app):
+    said = command("drill", f"{app(WORKFLOW % 'len(seen)')}:job", *SCRIPT, code=1).stdout
+    assert "killed after step pack#1" in said
+    assert "/pack#2', at result: 2 → 1" in said
+
+
+@pytest.mark.slow
+def test_it_refuses_work_that_lacks_a_message_or_never_ends(app):
+    assert "waits for 'order'" in command("drill", f"{app(WORKFLOW % 0)}:job", code=2).stderr
+    endless = app("def job(): castore.restart()")
+    assert "needs it to end" in command("drill", f"{endless}:job", code=2).stderr
+
+
+@pytest.mark.parametrize(
+    ("body", "code", "says"),
+    [
+        ("pay(1); castore.spawn('parcel', 1).result()", 0, "0 runs would diverge"),
+        ("castore.spawn('parcel', 1).result()", 1, "'pay#1', which the code no longer reaches"),
+        ("pay(1); castore.spawn('parcel', 2).result()", 1, "with other arguments"),
+        ("pay(1); castore.spawn('parcel', 1); castore.receive('x')", 0, "reaches a new step"),
+    ],
+)
+def test_verify_app_replays_a_parent_that_waits(store, app, cli, body, code, says):
+    def deploy(body):
+        parcel = "    parcel = castore.handler('parcel')(lambda n: n)\n"
+        return app(DEPLOY.format(name="pay", path="job", body=body) + parcel)
+
+    cli(
+        "run",
+        (old := deploy("pay(1); castore.spawn('parcel', 1).result()")) + ":job",
+        "-t",
+        "t",
+        code=3,
+    )
+    del sys.modules[old]
+    before = manifest(store, "t").read_bytes()
+    assert says in cli("verify", "--app", deploy(body), code=code).output
+    assert manifest(store, "t").read_bytes() == before

@@ -17,7 +17,7 @@ from tests.helpers import die
 from tests.programs.world import Flake, World
 from tests.programs.writing import Writer
 
-BOUNDARIES = ("step", "ask", "answer", "intent", "patch", "fail")
+BOUNDARIES = ("step", "ask", "answer", "intent", "patch", "fail", "message")
 SCRATCH = "/dev/shm" if os.path.isdir("/dev/shm") else None
 
 
@@ -32,13 +32,14 @@ class Trial:
         self.program, self.how, self.unwind_at = program, how, unwind_at
         self.root = tempfile.mkdtemp(dir=folder)
         self.store, self.world = castore.Store(self.root), World(f"{self.root}/world")
-        exec(program.source, names := self.world.names(program.is_async))
+        exec(program.source, names := self.world.names(program.is_async, self.store.thread("t")))
         self.job = castore.handler("job", retry=castore.Retry(attempts=10_000))(names["job"])
         self.manifest, self.stops = Path(self.root, "bonds/threads/t/manifest.jsonl"), 0
-        self.is_real = how == "kill" and program.seed % 10 == 0
+        self.is_real = how == "kill" and (program.seed % 10 == 0 or program.has_other_threads)
         with contextlib.closing(self.world):
             self.result = self._finish()
             self.effects = Counter(self.world.lines("effect"))
+        self.stream = self._stream()
         self._check()
 
     def _finish(self):
@@ -61,6 +62,10 @@ class Trial:
         """Do what people would: answer, and say whether a `once` step happened."""
         for question in thread.questions:
             thread.answer(question.id, f"{question.name} {question.payload}")
+        answered = {r["slot"] for r in self.records if r["kind"] == "answer"}
+        for ask in (r for r in self.records if r["kind"] == "ask" and r["slot"] not in answered):
+            if (name := ask.get("messages", [""])[0]).startswith("m"):
+                thread.send(name, name.upper(), id=ask["slot"])
         about = thread.info()
         assert about.status != "stalled", about.traceback or about.cause
         if about.status == "held":
@@ -91,7 +96,10 @@ class Trial:
 
         def committed(record):
             if record.kind in BOUNDARIES:
-                self.world.reach(f"{record.kind} {getattr(record, 'slot', None) or record.step}")
+                names = (getattr(record, name, "") for name in ("slot", "step", "id", "digest"))
+                self.world.reach(f"{record.kind} {' '.join(names)}")
+            elif record.kind == "stage" and (record.restart or record.parent):
+                self.world.reach(f"stage {record.seq}")
 
         def began(slot):
             if slot == self.unwind_at:
@@ -114,8 +122,8 @@ class Trial:
             os.truncate(path, path.read_bytes().rfind(b"\n", 0, size) + 1)
 
     def _kill(self):
-        """A fork costs more than an attempt, so one program in ten is really killed. The others
-        are stopped, and then all that they wrote after this moment is cut off."""
+        """A fork costs more than an attempt, so one program in ten is really killed. So is any that
+        writes to other threads. The rest are stopped, and what they write after this is cut off."""
         if self.is_real:
             die()
         self._cut = {
@@ -133,6 +141,14 @@ class Trial:
 
     _cancel = None
 
+    def _stream(self):
+        """Without the chunks of abandoned tries."""
+        chunks = list(self.store.thread("t").follow())
+        assert [each.offset for each in chunks] == [*range(1, len(chunks) + 1)]
+        last = {each.step: each.attempt for each in chunks}
+        kept = (each for each in chunks if each.step is None or each.attempt == last[each.step])
+        return sorted(each.value for each in kept)
+
     def deeds(self):
         """The effects without their slots, which two racing tasks may take either way round."""
         return {ast.literal_eval(effect)[1:] for effect in self.effects}
@@ -141,6 +157,7 @@ class Trial:
         assert self.result == whole.result, f"{self.how}: {self.result} is not {whole.result}"
         odd = self.deeds() ^ whole.deeds()
         assert not odd, f"{self.how}: these effects differ: {odd}"
+        assert self.stream == whole.stream, f"{self.how}: {self.stream} is not {whole.stream}"
         return self.stops
 
     def _check(self):

@@ -6,6 +6,7 @@ import functools
 import os
 import random
 import subprocess
+import threading  # noqa: F401 - for the handlers
 import zlib
 
 import castore
@@ -111,16 +112,16 @@ class World:
             self.at_new_point()
 
     def _begin(self):
-        slot = castore.current_run().step
-        self.note("start", slot)
-        self.reach(f"in {slot}")
+        run = castore.current_run()
+        self.note("start", run.step)
+        self.reach(f"in {run.step} of {run.thread}")
 
     def _do(self, *call):
         self.note("effect", repr((castore.current_run().step, *call)))
         self.at_effect(castore.current_run().step)
         return digest(call)
 
-    def names(self, is_async):
+    def names(self, is_async, me):
         """The globals of a generated handler."""
         world = self
 
@@ -174,6 +175,43 @@ class World:
             if world.is_first(f"flake {number} {seen}"):
                 raise Flake
             return world._do(number, seen)
+
+        @step
+        def prelude():
+            return me.send("carried", "over") or True
+
+        @step
+        def speak(number, seen):
+            castore.emit([number, seen])
+            world._do(number, seen)
+
+        @step(limit=castore.Limit("scarce", concurrency=1))
+        def scarce(number, seen):
+            return world._do(number, seen)
+
+        @step(cache=True, version=1)
+        def costly(number, seen):
+            return digest([number, seen])
+
+        def wait(number, seen, over):
+            over.event.wait(30)
+
+        async def never(number, seen, over):
+            await asyncio.Event().wait()
+
+        overrun = castore.step(name="overrun", timeout=0.002)(never if is_async else wait)
+
+        @castore.step
+        def chore(number, seen):
+            world._begin()
+            return world._do(number, seen)
+
+        @castore.handler("errand", retry=castore.Retry(attempts=10_000))
+        def errand(number, seen, how):
+            done = chore(number, seen)
+            if how == "abort":
+                raise castore.Abort(str(done))
+            return done
 
         def change(number, seen, rows, how):
             if how == "set":

@@ -16,7 +16,8 @@ class Writer:
     """To add a construct, give it a method whose name is in SYNC or ASYNC."""
 
     SYNC = "step step once mutate alike fail fail_in_map cleanup cleanup loop branch map map_set"
-    SYNC += " gate flaky patched"
+    SYNC += " gate flaky patched emit receive send_self step_timeout limited cached"
+    SYNC += " child children first"
     ASYNC = "gather gather gather_errors race race timeout late_timeout wait_timeout group"
     ASYNC += " group_fails poll share semaphore"
 
@@ -24,11 +25,20 @@ class Writer:
         self.rng, self.ids = random.Random(seed), itertools.count(1)
         self.seed, self.is_async = seed, seed % 3 > 0
         self.is_sequential = True  # whether it does one thing at a time
+        self.has_other_threads = False  # children, or cached results
         self.used = set()
         self.a, self.wait = ("async ", "await ") if self.is_async else ("", "")
         body = self.block(2, frozenset(), self.rng.randint(1, 3))
-        self.source = f"{self.a}def job():\n" + indent(
-            f"log, rows = [], []\n{body}return log, rows\n", "    "
+        start = self.restart() if seed % 7 == 0 else "log = []\n"
+        self.source = f"{self.a}def job(before=None):\n" + indent(
+            f"{start}rows = []\n{body}return log, rows\n", "    "
+        )
+
+    def restart(self):
+        self.is_sequential = False  # a cancel may find the first round, or the second
+        return (
+            f"if before is None:\n    castore.restart({self.wait}prelude())\n"
+            "log = [before, castore.receive('carried')]\n"
         )
 
     def block(self, depth, banned, count=None):
@@ -72,6 +82,44 @@ class Writer:
 
     def gate(self, depth, banned):
         return f"log.append(castore.ask('g{next(self.ids)}', digest(log)))\n"
+
+    def emit(self, depth, banned):
+        return f"castore.emit([{next(self.ids)}, digest(log)])\n{self.wait}{self.call('speak')}\n"
+
+    def receive(self, depth, banned):
+        return f"log.append(castore.receive(f'm{next(self.ids)} {{digest(log)}}'))\n"
+
+    def send_self(self, depth, banned):
+        name = f"f'own{next(self.ids)} {{digest(log)}}'"
+        return f"sent = me.send({name}, digest(log))\nlog.append([sent, castore.receive({name})])\n"
+
+    def step_timeout(self, depth, banned):
+        self.is_sequential = False
+        return (
+            f"over = threading.Event()\ntry:\n    {self.wait}{self.call('overrun', 'key(over)')}\n"
+            "except castore.TimedOut:\n    log.append('too slow')\nfinally:\n    over.set()\n"
+        )
+
+    def limited(self, depth, banned):
+        return f"log.append({self.wait}{self.call('scarce')})\n"
+
+    def cached(self, depth, banned):
+        self.has_other_threads, call = True, self.wait + self.call("costly")
+        return f"log.append([{call}, {call}])\n"
+
+    def spawn(self, how):
+        self.has_other_threads, self.is_sequential = True, False
+        return f"castore.spawn(errand, {next(self.ids)}, digest(log), {how!r})"
+
+    def child(self, depth, banned):
+        return f"log.append({self.spawn('return')}.result())\n"
+
+    def children(self, depth, banned):
+        spawned = f"[{self.spawn('return')}, {self.spawn('abort')}]"
+        return f"log.append([*map(about, castore.gather({spawned}, return_exceptions=True))])\n"
+
+    def first(self, depth, banned):
+        return f"log.append(castore.first('never', {self.spawn('return')}, timeout=600)[1])\n"
 
     def caught(self, call):
         return f"try:\n    {call}\nexcept REFUSALS as error:\n    log.append(about(error))\n"

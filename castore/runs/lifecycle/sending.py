@@ -23,11 +23,11 @@ from castore.values import encoding
 class _Ids(indexes.Index):
     def __init__(self) -> None:
         super().__init__()
-        self.seen: set[str] = set()
+        self.seen: dict[str, str] = {}  # and who sent each
 
     def add(self, record: r.Record) -> None:
         if isinstance(record, r.Message) and record.id is not None:
-            self.seen.add(record.id)
+            self.seen[record.id] = record.by
 
 
 def send(
@@ -48,9 +48,16 @@ def send(
         )
     encoded = encoding.encode(value, "the message")
 
-    def deliver(id: str | None) -> bool:
-        message = r.Message(name, id, storable(by or host.operator()), storable(why))
-        return access.existing(root, thread, lambda log: _deliver(root, log, message, encoded))
+    def deliver(id: str | None, step: str) -> bool:
+        message = r.Message(name, id, storable(step or by or host.operator()), storable(why))
+
+        def work(log: Log) -> bool:
+            if _deliver(root, log, message, encoded):
+                return True
+            # A step that was cut off after it had delivered must not take itself for another.
+            return bool(step) and indexes.current(log, _Ids).seen.get(id or "") == message.by
+
+        return access.existing(root, thread, work)
 
     return spawning.sending_once(thread, name, value, id, deliver)
 

@@ -31,7 +31,7 @@ def try_for(call: Call, place: Place, waited_s: float) -> float:
     is_brief = waited_s + wait_s <= limits.POLL_S + _REPLAY_S * len(run.recorded)
     is_working = any(not other.is_queueing for other in list(run.in_flight.values()))
     if not wait_s or is_brief or is_working or run.waits_in_place:
-        return min(wait_s, 0.25)
+        return wait_s and min(max(wait_s, 0.0001), 0.25)
     run.paused, run.blocked_by = True, place.quota
     raise call.scope.park(call.caller)
 

@@ -3,7 +3,6 @@
 import itertools
 import threading
 from collections import Counter, deque
-from itertools import takewhile
 from typing import Any, NamedTuple
 
 from castore.runs.replay import position
@@ -42,8 +41,10 @@ class Emitter:
         self._backlog_bytes = 0
         self._counts: Counter[str] = Counter()
         self._tries: dict[str, tuple[int, int]] = {}
-        self._writing = threading.Lock()
-        self._is_due = False
+        self._taken = self._written = 0
+        self._progress = threading.Condition()
+        self._error: Exception | None = None
+        self._has_writer = False
         self._next_offset = itertools.count(run.state.chunks + 1).__next__
 
     def add(self, here: position.Position, encoded: Encoded) -> None:
@@ -55,10 +56,18 @@ class Emitter:
                 return
             self._backlog.append((source, encoded))
             self._backlog_bytes += _size(encoded)
-            was_due, self._is_due = self._is_due, True
+        self._require_writer()
         if self._backlog_bytes > _BACKLOG_MAX_BYTES:
             self.flush()
-        elif not was_due:
+
+    def _require_writer(self) -> None:
+        if not self._has_writer:
+            shelter.call(self._start_writer)  # where no Ctrl-C can come between its two halves
+
+    def _start_writer(self) -> None:
+        with self._run.mutex:
+            had_one, self._has_writer = self._has_writer, True
+        if not had_one:
             shelter.start(self._write)
 
     def _source(self, here: position.Position) -> _Source | None:
@@ -81,24 +90,44 @@ class Emitter:
         return _Source(attempt, slot, "")
 
     def flush(self) -> None:
-        """Returns once all that has been emitted is durable."""
-        if self._backlog or self._writing.locked():
-            shelter.call(self._write)
+        """Returns once all that has been emitted so far is durable. Others may go on emitting."""
+        with self._run.mutex:
+            count = self._taken + len(self._backlog)
+        if self._written < count:
+            shelter.call(self._wait_for, count)
+
+    def _wait_for(self, count: int) -> None:
+        self._require_writer()
+        with self._progress:
+            self._progress.wait_for(lambda: self._written >= count or self._error)
+        if self._error:
+            raise self._error
 
     def _write(self) -> None:
-        with self._writing:
-            while True:
-                with self._run.mutex:
-                    self._is_due = bool(self._backlog)
-                    if not self._backlog:
-                        return
-                    source = self._backlog[0][0]
-                    alike = takewhile(lambda each: each[0] == source, self._backlog)  # noqa: B023
-                    count = sum(1 for _ in zip(range(_RECORD_MAX_CHUNKS), alike, strict=False))
-                    chunks = [self._backlog.popleft()[1] for _ in range(count)]
-                    self._backlog_bytes -= sum(map(_size, chunks))
-                values = {str(self._next_offset()): each for each in chunks}
-                self._run.commit(r.Chunks(*source), values)
+        while batch := self._next_batch():
+            try:
+                values = {str(self._next_offset()): encoded for _, encoded in batch}
+                self._run.commit(r.Chunks(*batch[0][0]), values)
+                self._written += len(batch)
+            except Exception as error:
+                self._error = self._run.doom(error)
+                return
+            finally:
+                with self._progress:
+                    self._progress.notify_all()
+
+    def _next_batch(self) -> list[tuple[_Source, Encoded]]:
+        batch: list[tuple[_Source, Encoded]] = []
+        with self._run.mutex:
+            backlog = self._backlog
+            while backlog and len(batch) < _RECORD_MAX_CHUNKS:
+                if batch and backlog[0][0] != batch[0][0]:
+                    break
+                batch.append(backlog.popleft())
+            self._backlog_bytes -= sum(_size(encoded) for _, encoded in batch)
+            self._taken += len(batch)
+            self._has_writer = bool(batch)
+        return batch
 
 
 def _size(encoded: Encoded) -> int:

@@ -107,6 +107,9 @@ def settled(
         run.go_live(is_late=run.has_ended)
         asked = run.commit(record, question)
         assert asked is not None
+    if run.lease is None and look:  # a rehearsal stands where the run does
+        run.waiting.append(asked)
+        return False
     if look:
         run.go_live(is_late=run.has_ended)
     cancelled = cancellable and bool(run.state.unwind)

@@ -11,9 +11,14 @@ from castore.runs.lifecycle.staging import Request
 from castore.runs.options import Options
 from castore.runs.replay import execution, position, steps
 from castore.runs.replay.calls import Call, Spec
-from castore.runs.replay.run import SEND, SPAWN
+from castore.runs.replay.run import SEND, SPAWN, Run
 
 _STEM_CHARS = 1000
+
+
+def round_of(run: Run) -> str:
+    """What sets a child's name apart from those of other rounds, and of a namesake's children."""
+    return run.key
 
 
 def spawn(target: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> str:
@@ -27,7 +32,7 @@ def spawn(target: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> str:
     call = Call(scope, spec, arguments.values, {})
 
     def stage() -> str:
-        mark = blake3(f"{run.key}\n{call.slot}".encode()).hexdigest(6)
+        mark = blake3(f"{round_of(run)}\n{call.slot}".encode()).hexdigest(6)
         call.record.child = name = f"{run.name[:_STEM_CHARS]}/{handler.path}-{mark}"
         # A child of the cleanup must not be cancelled for the cancel that it cleans up after.
         is_cleanup = scope.has_been_cancelled(call.caller) or bool(run.state.unwind)
@@ -41,18 +46,24 @@ def spawn(target: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> str:
 
 
 def sending_once(
-    thread: str, name: str, value: Any, id: str | None, send: Callable[[str | None], bool]
+    thread: str, name: str, value: Any, id: str | None, send: Callable[[str | None, str], bool]
 ) -> bool:
-    """Call `send` with the message's id. From a run it gets one that a resume would give it too."""
+    """Call `send` with the message's id. From a run it gets one that a resume would give it too.
+
+    `send` is also told which step of a handler is sending, if one is.
+    """
     here = position.current.get()
     if here is None or (here.step is not None and id is not None):
-        return send(id)
+        return send(id, "")
     if here.step is None:
         call = Call(here.scope, Spec(SEND + name), {"to": thread, "value": value, "id": id}, {})
-        return bool(
-            execution.run_sync(call, lambda: send(position.idempotency_key() if id is None else id))
-        )
+
+        def work() -> bool:
+            key = position.idempotency_key()
+            return send(key if id is None else id, f"run {call.run.name[:200]} ({key[:8]})")
+
+        return bool(execution.run_sync(call, work))
     if (step := here.scope.run.in_flight.get(here.step)) is None:  # a graph's node
-        return send(None)
+        return send(None, "")
     step.sent += 1
-    return send(f"{position.idempotency_key()}-{step.sent}")
+    return send(f"{position.idempotency_key()}-{step.sent}", "")

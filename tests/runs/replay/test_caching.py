@@ -1,0 +1,127 @@
+"""Steps whose results any run may reuse."""
+
+import asyncio
+import importlib
+
+import numpy as np
+import pytest
+
+import castore
+from tests.helpers import configure, damage, note, notes
+from tests.runs.resuming import both_times
+
+
+@castore.step(cache=True)
+def scale(rows, factor=2):
+    note("scale")
+    rows.append("seen")
+    return np.array(rows[:-1]) * factor
+
+
+@castore.step(cache=True)
+async def aadd(n):
+    return note("aadd") or n + 1
+
+
+def test_another_run_reuses_the_result_and_the_changes(store):
+    def job(*more):
+        return scale(rows := [1, 2], *more).tolist(), rows
+
+    expected = ([2, 4], [1, 2, "seen"])
+    assert store.run(job, thread="a") == store.run(job, 2, thread="b") == expected
+    assert both_times(store, job) == [expected] * 2
+    assert store.run(job, 3, thread="c")[0] == [3, 6]
+    assert notes() == ["scale"] * 2
+    assert sorted(each.name for each in store.threads()) == ["a", "b", "c", "t"]
+    assert damage(store) == []
+
+
+def test_async_steps_and_maps(store):
+    async def job():
+        return await castore.map(aadd, [1, 2])
+
+    store.run(job, thread="a")
+    assert both_times(store, job) == [[2, 3]] * 2
+    assert notes() == ["aadd"] * 2
+
+
+PIPELINE = """
+    @castore.step(cache=True)
+    def load(): return note("load") or [1, 2]
+    @castore.step(cache=True)
+    def clean(rows): return note("clean") or {clean}
+    @castore.step(cache=True)
+    def train(rows): return note("train") or sum(rows)
+    def job(): return train(clean(load()))
+"""
+
+
+@pytest.mark.parametrize(
+    ("edited", "redone"), [("list(rows)", ["clean"]), ("rows[1:]", ["clean", "train"])]
+)
+def test_an_edit_redoes_only_that_step_and_what_its_result_changes(
+    store, app, monkeypatch, edited, redone
+):
+    monkeypatch.syspath_prepend(".")
+    for name, clean in [("a", "rows"), ("b", edited)]:
+        module = app(PIPELINE.format(clean=clean))
+        importlib.invalidate_caches()
+        store.run(importlib.import_module(module).job, thread=name)
+    assert notes() == ["load", "clean", "train", *redone]
+
+
+def test_a_given_version_stands_in_for_the_source(store):
+    def made(version, result):
+        return castore.step(name="made", cache=True, version=version)(lambda: result)
+
+    steps = [made(1, "old"), made(1, "new"), made(2, "new")]
+    assert [store.run(each, thread=str(n)) for n, each in enumerate(steps)] == ["old", "old", "new"]
+
+
+def test_a_failure_is_not_cached(store):
+    tries = iter([0, 1])
+    flaky = castore.step(cache=True, version=1, raises=ZeroDivisionError)(lambda: 1 / next(tries))
+    with pytest.raises(ZeroDivisionError):
+        store.run(flaky, thread="a")
+    assert store.run(flaky, thread="b") == 1
+
+
+def test_only_cache_age_expires_it_and_a_run_keeps_its_own_copy(store, clock):
+    async def job():
+        return await aadd(1), castore.ask("go")
+
+    def begin(store, name):
+        with pytest.raises(castore.Waiting):
+            store.run(job, thread=name)
+        return len(notes())
+
+    begin(store, "a")
+    clock.advance(10 * 86400)
+    store.prune(expire_after="1d")
+    assert begin(store, "b") == 1
+    store = configure(store, '[retention]\ncache_age = "7 days"')
+    store.prune()
+    store.thread("b").answer("go", True)
+    assert (store.run(job, thread="b"), len(notes())) == ((2, True), 1)
+    assert begin(store, "c") == 2
+
+
+def test_a_backup_has_the_cache(store, tmp_path):
+    store.run(aadd, 1, thread="a")
+    store.backup(tmp_path / "copy")
+    assert asyncio.run(castore.Store(tmp_path / "copy").arun(aadd, 1, thread="b")) == 2
+    assert notes() == ["aadd"]
+
+
+def test_what_its_source_does_not_describe_is_refused():
+    outside = 1
+
+    def method(self):
+        pass
+
+    for function in (method, lambda: outside, print):
+        with pytest.raises(castore.UsageError, match="version="):
+            castore.step(cache=True)(function)
+    for options in ({"cache": True, "once": True}, {"version": 1}, {"cache": True, "version": 1.5}):
+        with pytest.raises(castore.UsageError):
+            castore.step(**options)(note)
