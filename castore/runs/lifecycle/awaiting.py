@@ -156,7 +156,7 @@ async def _arun(request: Request, handlers: running.Handlers) -> Any:
             continue
         except Waiting as error:
             waiting = error
-        children = await offload(running.Children, request, handlers)
+        children = await offload(running.awaited_by, request, handlers)
         tasks: set[asyncio.Future[None]] = set()
         try:
             while (child := await offload(children.take)) is not False or tasks:
