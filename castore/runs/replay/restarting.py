@@ -10,6 +10,5 @@ def restart(*args: Any, **kwargs: Any) -> NoReturn:
     """Begin this run afresh, under its name, with these arguments. Unread messages carry over."""
     scope = position.handler_scope("restart()")
     scope.enter()
-    assert scope.run.handler is not None
     arguments = scope.run.handler._bind(args, kwargs)
     raise Restarting(arguments.params, arguments.encode())

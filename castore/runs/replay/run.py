@@ -77,6 +77,8 @@ class Emitted:
 class Run:
     """With no lease it is a rehearsal, which parks where it would first have to write."""
 
+    handler: "Handler[..., Any]"  # from `begin` on
+
     def __init__(self, root: Root, log: Log, lease: Lease | None) -> None:
         self.root, self.lease = root, lease
         self._log = weakref.ref(log)  # only the store's budget keeps a manifest open
@@ -110,7 +112,6 @@ class Run:
         self.sharing = Sharing()
         self.neighbours: dict[str, set[str]] = {}  # by function: the labels that are in reach
         self.known = Recorded()
-        self.handler: Handler[..., Any] | None = None
         self.emitter: Emitter | None = None  # made by the first `emit`
         self.inbox: Inbox | None = None  # made by the first `receive`
         self.spawned: dict[str, Handler[..., Any]] = {}  # for its children, by path
