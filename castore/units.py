@@ -25,7 +25,7 @@ _SECONDS = {
 }
 _BYTES = {"": 1, "b": 1, "k": 1024, "kib": 1024, "kb": 1000, "m": 2**20, "mib": 2**20, "mb": 10**6}
 _NUMBER = r"(\d+(?:\.\d*)?|\.\d+)"
-_TERM = rf"{_NUMBER}\s*([a-z]+)(?:\s*,)?\s*(?:and\s+)?"
+_TERM = rf"{_NUMBER}\s*([a-z]++)(?:\s*,)?\s*(?:and\s+)?"
 
 
 def seconds(duration: object, what: str = "the duration") -> float:
@@ -37,6 +37,8 @@ def seconds(duration: object, what: str = "the duration") -> float:
         found = duration
     elif isinstance(duration, str) and len(duration) <= 100:
         found = _read_duration(duration.strip().lower())
+        if _may_mean_months(duration.lower()):
+            raise _months(duration, what)
     if not 0 <= found <= _LONGEST_S:
         close = _respelled(duration) if isinstance(duration, str) else ""
         raise UsageError(
@@ -44,6 +46,39 @@ def seconds(duration: object, what: str = "the duration") -> float:
             hint=close + 'write a number of seconds, or text such as "90s", "1h30m" or "7 days"',
         )
     return float(found)
+
+
+def age(duration: object, what: str) -> float:
+    """As `seconds`, for an age past which data is deleted: it must leave no room for doubt."""
+    text = str(duration).strip().lower()[:101]
+    if not isinstance(duration, str | timedelta) or re.fullmatch(r"[\d.]+", text):
+        raise UsageError(
+            f"{what} is {duration!r:.100}", hint=f'write the unit too, as in "{text} days"'
+        )
+    if re.fullmatch(rf"{_NUMBER}\s*m\W*", text):
+        raise _months(duration, what)
+    if isinstance(duration, str) and re.search(r"(?<![\d.])[1-9]\d{0,2}\.\d{3}(?!\d)", text):
+        raise UsageError(
+            f"{what} is {duration!r:.100}, where the point may mark thousands",
+            hint="write thousands with no mark, and a fraction with fewer than three digits",
+        )
+    return seconds(duration, what)
+
+
+def _may_mean_months(text: str) -> bool:
+    """A bare `m` with years, or ahead of days or weeks."""
+    units = [unit for _, unit in re.findall(_TERM, text)]
+    lengths = [_SECONDS.get(unit, 0) for unit in units]
+    if "m" not in units:
+        return False
+    return _SECONDS["y"] in lengths or max(lengths[units.index("m") :]) >= _SECONDS["d"]
+
+
+def _months(duration: object, what: str) -> UsageError:
+    return UsageError(
+        f"{what} is {duration!r:.100}, where `m` may mean minutes or months",
+        hint='write "min" for minutes, or a number of days for months',
+    )
 
 
 def _read_duration(text: str) -> float:

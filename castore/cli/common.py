@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 import click
 
 from castore import units
+from castore.cli import typed
 from castore.errors import Error, Fatal, NotAStore, UsageError
 from castore.storage import access
 from castore.storage.log.manifest import Log
@@ -105,33 +106,20 @@ def duration(_: click.Context, parameter: click.Parameter, text: str | None) -> 
 
 
 def parse_json(text: str, what: str) -> Any:
-    import json
-
-    try:
-        return json.loads(text)
-    except (ValueError, RecursionError):
-        raise UsageError(
-            f"{what} is {text!r:.80}, which is not JSON",
-            hint="""text needs its quotes, inside the shell's: '"like this"'""",
-        ) from None
+    return typed.parse_json(text, what)
 
 
-def json_or_text(text: str) -> Any:
-    """What looks like a broken list or object is refused, not taken for text."""
-    try:
-        return parse_json(text, "the value")
-    except UsageError:
-        if text.lstrip().startswith(("{", "[")):
-            raise
-        return {"True": True, "False": False, "None": None}.get(text, text)
+def split_pair(given: str, option: str) -> tuple[str, str]:
+    """Spaces around the sign, as in `lr = 0.5`, belong to neither side."""
+    key, equals, text = given.partition("=")
+    if not equals:
+        raise UsageError(f"{option} is {given!r:.80}", hint=f"write {option} KEY=VALUE")
+    return (key, text) if key == key.rstrip() else (key.strip(), text.strip())
 
 
-def pairs(given: tuple[str, ...], option: str) -> Iterator[tuple[str, Any]]:
-    for each in given:
-        key, equals, text = each.partition("=")
-        if not equals:
-            raise UsageError(f"{option} is {each!r:.80}", hint=f"write {option} KEY=VALUE")
-        yield key, json_or_text(text)
+def pairs(given: tuple[str, ...], option: str) -> Iterator[tuple[str, object]]:
+    for key, text in (split_pair(each, option) for each in given):
+        yield key, typed.guess(text, key)
 
 
 @contextmanager

@@ -1,24 +1,23 @@
 """`init`, `run` and `stage`."""
 
-import inspect
 import signal
-from pathlib import Path
 from typing import Any
 
 import click
 
 from castore.cli import common, output
+from castore.cli.calls import load_call, load_work
 from castore.errors import Unstorable, UsageError, Waiting
-from castore.heartbeat.app import load_handler
-from castore.runs.handlers import Handler
 from castore.runs.lifecycle import running
 from castore.runs.lifecycle.staging import Request
-from castore.runs.options import Target, options
+from castore.runs.options import options
 from castore.storage.root import is_store
 from castore.store import Store
 from castore.values import encoding, inert
 from castore.views import rendering
 from castore.views.questions import open_questions
+
+__all__ = ["load_call", "load_work"]
 
 CALL_SETTINGS = {"ignore_unknown_options": True}  # so that an argument may be a negative number
 target_argument = click.argument("target", metavar="MOD:FUNC")
@@ -48,65 +47,6 @@ def init(folder: str | None, shared: bool, as_json: bool) -> None:
     output.result(as_json, data, f"{what} at {store.root}; its policies are in bonds/config.toml")
 
 
-def load_call(
-    target: str, words: tuple[str, ...]
-) -> tuple[Handler[..., Any], list[Any], dict[str, Any]]:
-    """A handler and its arguments. Each is JSON, or else text; `name=value` passes one by name."""
-    with common.users_code():
-        handler = load_handler(target)
-    parameters = handler._signature.parameters
-    positional = [p for p in parameters.values() if p.kind <= p.VAR_POSITIONAL]
-    args: list[Any] = []
-    kwargs: dict[str, Any] = {}
-    for word in words:
-        if word.startswith("--"):
-            raise click.NoSuchOption(word)
-        name, equals, text = word.partition("=")
-        if equals and name in parameters:
-            kwargs[name] = _typed(text, parameters[name])
-        else:
-            args.append(
-                _typed(
-                    word, positional[min(len(args), len(positional) - 1)] if positional else None
-                )
-            )
-    handler._bind(tuple(args), kwargs)
-    return handler, args, kwargs
-
-
-def load_work(target: str, words: tuple[str, ...]) -> tuple[Target, list[Any], dict[str, Any]]:
-    """As `load_call`. A target with no colon is a handler's path, and needs no code here."""
-    if ":" in target:
-        return load_call(target, words)
-    args: list[Any] = []
-    kwargs: dict[str, Any] = {}
-    for word in words:
-        if word.startswith("--"):
-            raise click.NoSuchOption(word)
-        name, equals, text = word.partition("=")
-        if equals and name.isidentifier():
-            kwargs[name] = common.json_or_text(text)
-        else:
-            args.append(common.json_or_text(word))
-    return target, args, kwargs
-
-
-def _typed(text: str, parameter: inspect.Parameter | None) -> Any:
-    """An annotation settles whether `007` is a number or a name."""
-    annotation = parameter.annotation if parameter else None
-    if annotation in (str, "str", str | None, "str | None"):
-        return text
-    if annotation in (Path, "Path", "pathlib.Path"):
-        return Path(text)
-    if annotation in (int, "int", float, "float"):
-        try:
-            return int(text) if annotation in (int, "int") else float(text)
-        except ValueError:
-            name = parameter.name if parameter else ""
-            raise UsageError(f"{name} is {text!r:.60}", hint="it takes a number") from None
-    return common.json_or_text(text)
-
-
 @click.command(context_settings=CALL_SETTINGS)
 @target_argument
 @args_argument
@@ -115,13 +55,13 @@ def _typed(text: str, parameter: inspect.Parameter | None) -> Any:
 def run(target: str, args: tuple[str, ...], thread: str, as_json: bool) -> None:
     """Run a handler here and now; the same command resumes it.
 
-    Each ARG is JSON, or else text, and NAME=VALUE passes one by name. Exits 3 if the run parks,
-    and 4 if another worker has it.
+    Each ARG is read as its parameter's annotation says; with none, as JSON or else text.
+    NAME=VALUE passes one by name. Exits 3 if the run parks, and 4 if another worker has it.
     """
     handler, values, named = load_call(target, args)
     store = common.open_store(create=True)
-    if signal.getsignal(signal.SIGTERM) is signal.SIG_DFL:  # so that it pauses, as Ctrl-C does
-        signal.signal(signal.SIGTERM, signal.default_int_handler)
+    if signal.getsignal(signal.SIGTERM) is signal.SIG_DFL:
+        signal.signal(signal.SIGTERM, _pause)
     try:
         with common.users_code():
             result = running.run_now(Request.of(store._root, handler, tuple(values), named, thread))
@@ -145,6 +85,12 @@ def run(target: str, args: tuple[str, ...], thread: str, as_json: bool) -> None:
             else map(output.paint, rendering.lines(view, 2000, 200))
         ):
             output.say(line)
+
+
+def _pause(*_: object) -> None:
+    """As Ctrl-C does, but once: a scheduler and a job's script may each send the signal."""
+    signal.signal(signal.SIGTERM, lambda *_: None)
+    raise KeyboardInterrupt
 
 
 def _view(store: Store, thread: str, result: Any) -> Any:

@@ -16,6 +16,10 @@ from castore.text import decode_typed, nearest
 
 CONFIG_MAX_BYTES = 2**20
 
+# tomllib's time and memory grow with the square of a dotted key's length.
+_KEY_PARTS_MAX = 2000
+_TEXT_OR_COMMENT = re.compile(r""""(?:[^"\\\n]|\\.)*+"?|'[^'\n]*+'?|#.*""")
+
 TEMPLATE = """\
 # Policies of this castore store. A line that starts with # shows the default or an example.
 # Durations are written like "90s", "1h30m" or "7 days".
@@ -117,13 +121,7 @@ def _interval(value: object, what: str) -> float:
     return duration_s
 
 
-def age(value: object, what: str) -> float:
-    """An age that deletes data needs its unit: `30` is as likely to mean days as seconds."""
-    if re.fullmatch(r"[0-9.]+", str(value).strip()):
-        raise _wrong(value, what, f'the unit too, such as "{value} days"')
-    if re.fullmatch(r"[0-9.]+\s*m", str(value).strip().lower()):
-        raise _wrong(value, what, '"min" for minutes, or a number of days for months')
-    return units.seconds(value, what)
+age = units.age
 
 
 def _patterns(value: object, what: str) -> tuple[str, ...]:
@@ -174,6 +172,12 @@ def _read_toml(data: bytes, path: str) -> dict[str, Any]:
     if len(data) >= CONFIG_MAX_BYTES:
         raise ConfigError(f"{path} is over 1 MiB", hint="it should hold a few policies only")
     text = decode_typed(data).replace("\xa0", " ")
+    bare = _TEXT_OR_COMMENT.sub("", text)
+    if bare.count(".") + bare.count("=") > _KEY_PARTS_MAX or re.search(r"\b\w{200}", bare):
+        raise ConfigError(
+            f"{path} has over {_KEY_PARTS_MAX:,} keys, or an endless key or number",
+            hint="it should hold a few policies only",
+        )
     try:
         return tomllib.loads(text)
     except (ValueError, RecursionError) as error:

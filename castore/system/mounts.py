@@ -5,13 +5,32 @@ import re
 from typing import NamedTuple
 
 _LOCAL = {"ext2", "ext3", "ext4", "xfs", "btrfs", "zfs", "f2fs", "bcachefs", "tmpfs", "overlay"}
+_ONE_HOST = "locks stay on one host, so writers on two hosts overwrite each other"
+_LATE = "a write that timed out can still land later, over a newer one"
+_STALE = "this host may not see what another has written"
+# For each kind of mount, the options that void the guarantees.
 _RISKS = {
-    "nolock": "locks stay on one host, so writers on two hosts overwrite each other",
-    "local_lock=all": "locks stay on one host, so writers on two hosts overwrite each other",
-    "local_lock=flock": "locks stay on one host, so writers on two hosts overwrite each other",
-    "soft": "a write that timed out can still land later, over a newer one",
-    "softerr": "a write that timed out can still land later, over a newer one",
-    "nocto": "this host may not see what another has written",
+    "NFS": {
+        **dict.fromkeys(["nolock", "local_lock=all", "local_lock=flock"], _ONE_HOST),
+        **dict.fromkeys(["soft", "softerr"], _LATE),
+        "nocto": _STALE,
+    },
+    "Lustre": {"localflock": _ONE_HOST, "noflock": "it has no file locks, which castore needs"},
+    "CIFS": {"nobrl": _ONE_HOST, "nolock": _ONE_HOST, "cache=loose": _STALE},
+    "OCFS2": {"localflocks": _ONE_HOST},
+    "GFS2": {"localflocks": _ONE_HOST},
+}
+_WITH_LOCAL_LOCKS = ("GPFS", "sshfs")  # whatever their options
+_NAMES = {
+    "nfs": "NFS",
+    "nfs4": "NFS",
+    "lustre": "Lustre",
+    "cifs": "CIFS",
+    "smb3": "CIFS",
+    "ocfs2": "OCFS2",
+    "gfs2": "GFS2",
+    "gpfs": "GPFS",
+    "fuse.sshfs": "sshfs",
 }
 
 
@@ -26,12 +45,14 @@ class Mount(NamedTuple):
 
     @property
     def risks(self) -> list[str]:
-        if not self.kind.startswith("nfs"):
-            return []
+        name = _NAMES.get(self.kind, "")
+        if name in _WITH_LOCAL_LOCKS:
+            return [f"the store is on {name}: {_ONE_HOST}; use it from one host at a time"]
+        risks, remedy = _RISKS.get(name, {}), "with `flock`" if name == "Lustre" else "without it"
         return [
-            f"the store is on NFS mounted with `{option}`: {_RISKS[option]}; remount without it"
+            f"the store is on {name} mounted with `{option}`: {risks[option]}; remount {remedy}"
             for option in self.options
-            if option in _RISKS
+            if option in risks
         ]
 
 

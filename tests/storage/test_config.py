@@ -51,7 +51,7 @@ def test_the_template_shows_the_real_defaults():
     assert config.parse(text.encode(), "c") == config.Config()
     uncommented = config.parse(re.sub(r"(?m)^# (\w+ = )", r"\1", text).encode(), "c")
     assert uncommented == config.Config(
-        keep_last=100, expire_after=90 * 86400, history_age=30 * 86400
+        keep_last=100, expire_after=90 * 86400, history_age=30 * 86400, cache_age=7 * 86400
     )
 
 
@@ -77,6 +77,59 @@ def test_the_template_shows_the_real_defaults():
 def test_errors_name_the_key_and_the_nearest_right_one(text, says):
     with pytest.raises(castore.ConfigError, match=says):
         config.parse(f"format = 1\n{text}".encode(), "c")
+
+
+@pytest.mark.parametrize("key", ["expire_after", "history_age", "cache_age"])
+@pytest.mark.parametrize(
+    "age", ['"1y6m"', '"6m 15d"', '"6M"', '"6m,"', '"1.000 days"', '"30"', "1e-5", '"\u0663"']
+)
+def test_an_age_that_could_be_misread_deletes_nothing(key, age):
+    with pytest.raises(castore.ConfigError, match=key):
+        config.parse(f"format = 2\n[retention]\n{key} = {age}".encode(), "c")
+
+
+def test_ages_that_leave_no_doubt():
+    ages = {"1h30m": 5400, "1d 30m": 88200, "1y 6 min": 31536360, "1.5 days": 129600, "0.125h": 450}
+    assert {text: units.age(text, "age") for text in ages} == ages
+    with pytest.raises(castore.UsageError, match="minutes or months"):
+        units.seconds("1y6m")
+
+
+@pytest.mark.parametrize(
+    "text",
+    ["a." * 400_000 + "a = 1", "[" + "a." * 400_000 + "a]", "retry.attempts = 0x" + "f" * 900_000],
+    ids=["key", "table", "number"],
+)
+def test_what_would_cost_the_parser_quadratic_time_never_reaches_it(text, monkeypatch):
+    monkeypatch.delattr(config.tomllib, "loads")
+    with pytest.raises(castore.ConfigError, match="few policies"):
+        config.parse(f"format = 2\n{text}".encode(), "c")
+
+
+def test_dots_in_text_and_comments_are_no_keys():
+    text = f"format = 2\n# {'.' * 5000}\n[fork]\neditable = {['a.b'] * 5000}"
+    assert len(config.parse(text.encode(), "c").editable) == 5000
+
+
+@pytest.mark.parametrize(
+    ("kind", "options", "warns"),
+    [
+        ("gpfs", "rw", True),
+        ("lustre", "rw,localflock", True),
+        ("lustre", "rw,flock", False),
+        ("cifs", "rw,soft,nobrl", True),
+        ("smb3", "rw,soft,cache=strict", False),
+        ("ext4", "rw,nolock", False),
+    ],
+)
+def test_a_mount_whose_locks_stay_on_one_host_is_warned_of(
+    kind, options, warns, monkeypatch, recwarn
+):
+    found = mounts.find_mount(f"server /shared {kind} {options} 0 0\n", "/shared/work")
+    monkeypatch.setattr(mounts, "mount_of", lambda _: found)
+    said = castore.Store("work").health().warnings
+    assert ["one host" in each for each in said] == [True] * warns
+    assert [str(each.message) for each in recwarn] == said
 
 
 def test_mount_options_that_void_the_guarantees():
