@@ -10,13 +10,14 @@ from typing import Any
 
 from castore.errors import DiskFull, Error, NotAStore, ReadOnly, StorageError
 from castore.schema.records import Record
-from castore.storage import config, layout
+from castore.storage import births, config, layout
 from castore.storage.cache import Cache
 from castore.storage.log.open_logs import OpenLogs
 from castore.system import descriptors, fs, host, locks, mounts, shelter
 from castore.system.locks import Rank
 
 _VALUE_CACHE_BYTES = 32 * 2**20
+_GIT_ATTRIBUTES = ".gitattributes"
 
 
 class Root:
@@ -65,7 +66,8 @@ class Root:
             fs.Dir(self.path, network=True).names(fresh=True)
         entries = set(self.dir.names(fresh=True))
         ours = {*layout.FOLDERS, layout.TIDY_LOCK, layout.COUNTER, layout.IDENTITY, "lost+found"}
-        in_use = entries - ours or self.dir.names(layout.NAMES)
+        others = {entry for entry in entries - ours - {births.FOLDER} if not entry.startswith(".")}
+        in_use = others or self.dir.names(layout.NAMES) or births.impulses(self.dir)
         if layout.CONFIG in entries or self.dir.is_file(layout.CONFIG):
             self.dir.probe(layout.CONFIG)  # so that an NFS client forgets it was missing
             return  # another process has just made it
@@ -90,11 +92,13 @@ class Root:
         """The config comes last, so a store that has one is complete. Makers may race."""
         fs.make_root(self.bonds)
         self.dir.share(".")
-        for folder in layout.FOLDERS:
+        for folder in (*layout.FOLDERS, births.FOLDER):
             self.dir.mkdir(folder)
         for lock in (layout.TIDY_LOCK, layout.COUNTER, *layout.NAME_LOCKS):
             self.dir.open(lock, fs.UPDATE | fs.CREATE).close()
         self.publish(layout.IDENTITY, f"{host.token()}\n".encode())
+        self.publish(_GIT_ATTRIBUTES, b"* -text\n")  # git must leave line endings as they are
+        births.declare_complete(self.dir)
         self.dir.sync(layout.AGENDA)
         text = config.TEMPLATE.format(format=layout.FORMAT, shared=str(self.dir.shared).lower())
         self.publish(layout.CONFIG, text.encode())
@@ -110,8 +114,8 @@ class Root:
         self.dir.sync()
 
     def restore_folders(self) -> list[str]:
-        """Some ways of copying drop empty folders. `threads/` is left for a repair to rebuild."""
-        made = [f for f in layout.FOLDERS if f != layout.NAMES and self._remake(f)]
+        """Some ways of copying drop empty folders."""
+        made = [folder for folder in layout.FOLDERS if self._remake(folder)]
         if made:
             self.dir.sync()
             self.dir.sync(layout.AGENDA)

@@ -26,9 +26,17 @@ NEW = os.O_RDWR | os.O_CREAT | os.O_EXCL
 
 _FULL_SYNC: int | None = getattr(fcntl, "F_FULLFSYNC", None)  # macOS: fsync stops at the drive
 _PROBE = ".probe"
-_FD, _EXTENT = attrgetter("fd"), attrgetter("st_size", "st_nlink")
+_FD, _EXTENT = attrgetter("fd"), attrgetter("st_size", "st_nlink", "st_dev", "st_ino")
 _open_files: dict[int, "weakref.ref[File]"] = {}
 spare: list[Callable[[], object]] = []  # each closes descriptors that are open only as a cache
+
+
+Identity = tuple[int, int]
+
+
+def identity(found: os.stat_result | None) -> Identity | None:
+    """Which file that is. No other can have the same while this one is open."""
+    return (found.st_dev, found.st_ino) if found else None
 
 
 class _Descriptor:
@@ -93,12 +101,18 @@ class File:
             self.sync()
 
     def commit_at_once(
-        self, at: int, data: bytes, mutex: RLock, then: Iterable[Callable[[], object]]
+        self,
+        at: int,
+        data: bytes,
+        path: str,
+        known: Identity,
+        mutex: RLock,
+        then: Iterable[Callable[[], object]],
     ) -> bool:
         """Lock, append at `at`, call the built-ins in `then` and unlock, with no bytecode between.
 
         No signal handler can run meanwhile, so the main thread may do this itself. Nothing is
-        written if a lock is taken, or if the file has grown or lost its name.
+        written if a lock is taken, or if the file has grown, or if `path` is not its only name.
         """
         if _FULL_SYNC is not None:
             return False
@@ -107,7 +121,7 @@ class File:
         done: list[object] = []
         take = map(held.append, compress([self], map(mutex.acquire, [False])))
         lock = map(fcntl.flock, map(_FD, held), [fcntl.LOCK_EX | fcntl.LOCK_NB])
-        unchanged = map(eq, map(_EXTENT, map(os.fstat, map(_FD, held))), [(at, 1)])
+        unchanged = map(eq, map(_EXTENT, map(os.stat, compress([path], held))), [(at, 1, *known)])
         write = map(os.pwrite, map(_FD, compress(held, unchanged)), [data], [at])
         tell = map(done.extend, compress([map(call, then)], map(eq, write, [len(data)])))
         unlock = map(fcntl.flock, filter((-1).__lt__, map(_FD, held)), [fcntl.LOCK_UN])
@@ -117,8 +131,8 @@ class File:
                 list(chain(take, lock, tell, undo))
             finally:
                 list(undo)
-        except (BlockingIOError, ValueError):  # another process has it; it is closed
-            pass
+        except (BlockingIOError, ValueError, FileNotFoundError, NotADirectoryError):
+            pass  # another process has it; it is closed; its name is gone
         return bool(done)
 
     def sync(self) -> None:
@@ -176,7 +190,7 @@ os.register_at_fork(after_in_child=_close_inherited)
 class Dir:
     """A folder, and calls on paths below it. One from `enter` follows the folder when it moves."""
 
-    __slots__ = ("_handle", "_prefix", "network", "shared", "top")
+    __slots__ = ("__weakref__", "_handle", "_prefix", "network", "shared", "top")
 
     def __init__(
         self, path: str, *, network: bool = False, shared: bool = False, handle: File | None = None
@@ -227,6 +241,9 @@ class Dir:
             file.sync()
 
     def sync(self, path: str = ".") -> None:
+        if path == "." and self._handle:
+            self._handle.sync()
+            return
         with self.open(path) as folder:
             folder.sync()
 
@@ -259,14 +276,15 @@ class Dir:
         return found is not None and stat.S_ISREG(found.st_mode)
 
     def readlink(self, path: str) -> str | None:
+        """None if nothing is there, and empty text if what is there is no symlink."""
         try:
             return os.readlink(self._prefix + path, dir_fd=self._fd)
         except OSError as error:
             if error.errno in (*GONE, errno.EINVAL):
-                return None
+                return "" if error.errno == errno.EINVAL else None
             raise
 
-    def names(self, path: str = ".", *, fresh: bool = False) -> list[str]:
+    def names(self, path: str = ".", *, fresh: bool = False, files: bool = True) -> list[str]:
         """A folder's entries, or none if it is gone. `fresh` gets past an NFS client's cache."""
         if fresh and self.network:
             with suppress(OSError):  # read-only or full: a plain listing is the best there is
@@ -275,7 +293,8 @@ class Dir:
                 self.unlink(f"{path}/{_PROBE}")
         try:
             with self.open(path, READ | os.O_DIRECTORY) as folder:
-                return [name for name in os.listdir(folder.fd) if name != _PROBE]
+                listed = os.listdir(folder.fd) if files else _but_files(folder)
+                return [name for name in listed if name != _PROBE]
         except OSError as error:
             if error.errno in (*GONE, errno.ENOTDIR):
                 return []
@@ -358,6 +377,11 @@ class Dir:
             self.rmdir(path)
         elif not path.rpartition("/")[2].startswith(".nfs"):
             self.unlink(path)
+
+
+def _but_files(folder: File) -> list[str]:
+    with os.scandir(folder.fd) as entries:
+        return [entry.name for entry in entries if not entry.is_file(follow_symlinks=False)]
 
 
 def make_root(path: str) -> None:

@@ -52,14 +52,14 @@ class Lease:
                 f"thread {log.name!r} is claimed by another worker",
                 hint=f"wait for it; if it is stuck, `{command('retry --break', log.name)}`",
             )
-        self._files["lock"] = file
+        self._files["lock"], self._folder = file, weakref.ref(log.folder)
 
     @property
     def active(self) -> bool:
         return self._files.get("lock", fs.CLOSED).fd >= 0
 
     def check(self, log: Log) -> None:
-        if self._identity != (log.header.id, log.state.epoch):
+        if self._identity != (log.header.id, log.state.epoch) or not self._is_in(log):
             raise Conflict(
                 f"this worker's claim on thread {log.name!r} was broken, so its write was refused",
                 hint="another worker may have the thread now; stop this one",
@@ -71,6 +71,16 @@ class Lease:
                 hint=f"`{command('log', log.name)}` shows who changed it",
             )
 
+    def _is_in(self, log: Log) -> bool:
+        """False if a copy has been put in the folder's place: its lock file is another file."""
+        if log.folder is not self._folder() and self.active:
+            there = log.folder.stat(layout.claim(log.state.epoch))
+            is_known = there or not log.folder.network  # NFS remembers a missing name
+            if is_known and fs.identity(there) != fs.identity(self._files["lock"].stat()):
+                return False
+            self._folder = weakref.ref(log.folder)
+        return True
+
     def announce(self, slot: str) -> None:
         """Say which step is under way, for `step_under_way`. This is a hint, and is not synced."""
         try:  # noqa: SIM105 - it is on the path of every step
@@ -79,7 +89,7 @@ class Lease:
             pass
 
     def pass_to(self, other: "Lease") -> None:
-        other._identity = self._identity
+        other._identity, other._folder = self._identity, self._folder
         other._files["lock"] = self._files.pop("lock")
 
     def release(self) -> None:
@@ -167,7 +177,7 @@ class Claim:
         try:
             access.using(self._root, self._name, partial(self._take, lease))
         except Busy:
-            if clock.now() >= deadline:
+            if clock.monotonic() >= deadline:
                 raise
         return lease.active
 
@@ -177,7 +187,7 @@ class Claim:
         return self
 
     def __enter__(self) -> Self:
-        lease, deadline = Lease(self._root, self._name), clock.now() + self._wait_s
+        lease, deadline = Lease(self._root, self._name), clock.monotonic() + self._wait_s
         try:
             while not self._try(lease, deadline):
                 clock.sleep(_POLL_S)
@@ -190,7 +200,7 @@ class Claim:
 
         from castore.system.offloading import offload
 
-        lease, deadline = Lease(self._root, self._name), clock.now() + self._wait_s
+        lease, deadline = Lease(self._root, self._name), clock.monotonic() + self._wait_s
         try:
             while not await offload(self._try, lease, deadline):
                 await asyncio.sleep(_POLL_S)

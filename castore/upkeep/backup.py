@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from castore.errors import Conflict, Damaged, Error, UsageError
 from castore.schema import records as r
 from castore.schema import status
-from castore.storage import access, config, layout
+from castore.storage import access, births, config, layout
 from castore.storage.content.reading import Reader, Stored
 from castore.storage.content.scratch import Scratch
 from castore.storage.layout import Place
@@ -67,11 +67,13 @@ def backup(
 def _unnamed(root: Root, named: set[str]) -> set[str]:
     """Threads that have lost their symlink, and must not be taken for deleted."""
     places = [place for place in survey.places(root, history=True) if place.impulse not in named]
-    return {
-        p.impulse
-        for p in places
-        if duplicates.rank(root, p) and not access.visit(root, p.impulse, bool)
-    }
+    return {p.impulse for p in places if duplicates.rank(root, p) and not _is_new(root, p.impulse)}
+
+
+def _is_new(root: Root, impulse: str) -> bool:
+    with suppress(Damaged):
+        return bool(access.visit(root, impulse, bool))
+    return False
 
 
 def _open_target(root: Root, path: str) -> Root:
@@ -89,7 +91,7 @@ def _open_target(root: Root, path: str) -> Root:
         if not survey.impulses(target) and not target.dir.is_file(layout.BACKUP_MARK):
             target.publish(layout.BACKUP_MARK, identity)
         marked = target.dir.is_file(layout.BACKUP_MARK)
-        if not marked or target.dir.read(layout.BACKUP_MARK, 100) != identity:
+        if not marked or target.dir.read(layout.BACKUP_MARK, 100).split() != identity.split():
             raise UsageError(
                 f"{target.path} is a store with other threads, not a backup of {root.path}",
                 hint="back up to a new folder",
@@ -111,7 +113,8 @@ def _copy_counter(root: Root, target: Root) -> None:
 def _copy_config(root: Root, target: Root) -> None:
     data = root.dir.read(layout.CONFIG, config.CONFIG_MAX_BYTES)
     if data != target.dir.read(layout.CONFIG, config.CONFIG_MAX_BYTES):
-        config.parse(data, os.path.join(root.bonds, layout.CONFIG))
+        if config.parse(data, os.path.join(root.bonds, layout.CONFIG)).format < layout.FORMAT:
+            target.dir.remove(births.FOLDER)  # the first release would delete and leave the marks
         temp = layout.temp("", "file")
         target.dir.write_new(temp, data)
         target.dir.rename(temp, target.dir, layout.CONFIG)
@@ -203,8 +206,8 @@ class _Copy:
         old = layout.place_of(target.dir.readlink(link) or "", self._impulse)
         with creation.building(
             target, Place(layout.AGENDA, source.header.beat, self._impulse)
-        ) as folder:
-            self._write_manifest(source, folder, layout.manifest(source.generation))
+        ) as build:
+            self._write_manifest(source, build.folder, layout.manifest(source.generation))
             for place in old.alternatives() if old else ():
                 if target.dir.is_dir(place.path) and keep_because:
                     sweeping.mark_unfinished(target, self._impulse, "deleted")
@@ -214,7 +217,7 @@ class _Copy:
                     )
                 elif target.dir.is_dir(place.path):
                     names.discard(target, place)
-            target.dir.remove(link)
+            names.free(target, self._impulse)
         if old:
             sweeping.clear_leftovers(target, self._impulse)
 
@@ -238,6 +241,7 @@ class _Copy:
             following = next(source.records(ours.end), None) if ours.end < source.end else None
             if following is None or following.prev != ours.tip.sum:
                 raise self._diverged(source)
+            ours.unshare()
             self._copy_from(source, ours, ours.end)
 
     def _write_manifest(self, source: Log, folder: fs.Dir, entry: str) -> None:

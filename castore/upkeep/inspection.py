@@ -1,5 +1,6 @@
 """Checking one thread's folder from its first byte, and going on past damage."""
 
+import re
 from dataclasses import dataclass, field
 
 from castore.errors import Damaged
@@ -9,11 +10,14 @@ from castore.schema.records import Record
 from castore.storage import layout
 from castore.storage.content import blobs
 from castore.storage.content.reading import Reader, Stored
+from castore.storage.layout import Place
 from castore.storage.log import lines
 from castore.storage.log.manifest import Log, Moved, require_known
+from castore.storage.tree import losses
 from castore.system import fs
 
 _EMPTY = r.State()  # nobody reads a salvage's state while it grows, so nothing is copied
+_BLOB_NAME = re.compile(r"[0-9a-f]{64}\.zst")
 
 
 @dataclass(frozen=True)
@@ -35,7 +39,8 @@ class Salvage(Log):
         super().__init__(folder, folder.open(layout.manifest(generation)), impulse, generation)
         self.whole: list[Record] = []
         self.findings: list[Finding] = []
-        self.is_damaged = False
+        self.is_damaged = self.has_crlf = False
+        self.debris: list[bytes] = []  # the bad lines after the last whole record
         self.gaps: list[int] = []  # for each bad or lost line, how many whole records precede it
         self.known_header: r.Header | None = None
         self.highest_op = 0
@@ -84,8 +89,13 @@ class Salvage(Log):
         shift, broken, previous = 0, False, ""
         for number, line in enumerate(lines.scan(self.file.read, 0, self.size), 1):
             record = line.record
+            if line.fault == lines.CRLF:
+                self.has_crlf = True
+                self._note("damage", "endings", f"its manifest has been given {line.fault}")
+                break
             if record is None:
                 if line.fault:
+                    self.debris.append(self.file.read(line.at, min(line.end - line.at, 2**16)))
                     self._note("damage", "line", f"{line.fault} at line {number} of its manifest")
                 elif self.file.read(line.at, 3).lstrip(b"!")[:1] != b"\n":
                     self._note("note", "torn", f"line {number} is a write that never finished")
@@ -98,12 +108,19 @@ class Salvage(Log):
                 detail = f"a line is lost or altered before line {number} of its manifest"
                 self._note("damage", "line", detail, lost)
             shift, broken, previous = line.at - record.at, False, line.sum
+            if not isinstance(record, r.Move | r.Seal):
+                self.debris.clear()
             self._starts.setdefault(record.at, line.at)
             self._keep(record, line.end - line.at, number)
         if locking:
             self.file.unlock()
-        if self.known_header is None and not self.gaps:
+        if self.known_header is None and not self.is_damaged:
             self._note("damage", "line", "its manifest has no first record")
+
+    def check_place(self, place: Place) -> None:
+        header = self.known_header
+        if header and not self.is_damaged and losses.is_cut_short(place, header, self.state):
+            self._note("damage", "line", losses.CUT_SHORT)
 
     def _keep(self, record: Record, length: int, number: int) -> None:
         if isinstance(record, r.Header) and not self.whole:
@@ -155,21 +172,22 @@ class Salvage(Log):
         folder, bad = self.blobs, []
         used = " ".join(finding.detail for finding in self.findings)
         for name in self.folder.names(folder, fresh=True):
-            if name.endswith(".zst") and not is_whole_blob(self.folder, f"{folder}/{name}"):
+            if is_bad_blob(self.folder, f"{folder}/{name}"):
                 bad.append(name)
                 if name not in used:
                     self._note("damage", "blob", f"blob {folder}/{name} does not match its name")
         return bad
 
 
-def is_whole_blob(folder: fs.Dir, path: str) -> bool:
-    """True too for one that has been removed since it was listed."""
+def is_bad_blob(folder: fs.Dir, path: str) -> bool:
+    """False too for a stray file, and for a blob that has been removed since it was listed."""
+    name = path.rpartition("/")[2]
+    if not _BLOB_NAME.fullmatch(name):
+        return False
     try:
         frame = blobs.read_frame(folder, path)
     except OSError as error:
-        if error.errno in fs.GONE:
-            return True
         if error.errno in fs.DENIED:
             raise
-        return False
-    return blobs.contents(frame, path.rpartition("/")[2].removesuffix(".zst")) is not None
+        return error.errno not in fs.GONE
+    return blobs.contents(frame, name.removesuffix(".zst")) is None

@@ -3,7 +3,7 @@
 import json
 import re
 from collections.abc import Iterator
-from contextlib import suppress
+from contextlib import closing, suppress
 
 from msgspec.structs import replace
 
@@ -18,14 +18,19 @@ from castore.storage.layout import Place
 from castore.storage.log import generations
 from castore.storage.log.manifest import Draft, Log
 from castore.storage.root import Root
-from castore.storage.tree import duplicates, removal
+from castore.storage.tree import duplicates, losses, removal
 from castore.storage.tree.counter import counter
 from castore.system import fs, host
 from castore.text import count, storable
 from castore.threads import kinds
-from castore.upkeep.inspection import Finding, Salvage, is_whole_blob
+from castore.upkeep.inspection import Finding, Salvage, is_bad_blob
 
 _COPY_BYTES = 2**22
+_NOT_A_RUN = re.compile(rb'"kind":"(?:save|checkpoint)"')
+_ENDING = re.compile(
+    rb'"kind":"(?:done|resolve|cancel|abort)"|"to":"history"|"status":"(?:%s)"'
+    % "|".join(r.FINISHED).encode()
+)
 
 
 def repair_thread(root: Root, place: Place) -> Iterator[Finding]:
@@ -33,13 +38,20 @@ def repair_thread(root: Root, place: Place) -> Iterator[Finding]:
     folder = root.dir.enter(place.path)
     generation = duplicates.current_generation(folder) or 0
     old = Log.attach(folder, layout.manifest(generation), place.impulse, generation)
-    with old.file:
+    with closing(old):
         old.file.lock()
-        salvage = Salvage(folder, place.impulse, generation)
-        salvage.read_lines(locking=False)
+        if (salvage := _read(old, place)).has_crlf:
+            kept_at, read = _keep_copy(root, salvage), old.file.read
+            old.replace_file(lambda at, size: read(at, size).replace(b"\r", b""))
+            what = f"put its line endings back; the old bytes are in {kept_at}"
+            yield Finding((salvage := _read(old, place)).name, "repaired", "endings", what)
         yield from _restore_blobs(root, salvage)
         hurt = salvage.check_values()
         if not salvage.is_damaged and not salvage.seal:
+            return
+        if _is_past_repair(salvage):
+            what = f"no record is left to keep; {losses.last_resort(salvage.name)}"
+            yield Finding(salvage.name, "note", "lost", what)
             return
         kept_at = _keep_copy(root, salvage)
         kept = _survivors(salvage, hurt)
@@ -50,9 +62,12 @@ def repair_thread(root: Root, place: Place) -> Iterator[Finding]:
 
         def fill(draft: Draft) -> None:
             generations.copy_all(root, salvage, draft, kept)
+            if _had_finished(salvage):
+                _keep_finished(salvage, draft, kept_at)
             draft.append(_repaired(salvage, draft.state, kept_at))
             pins.update(draft.state.pins)
-            if draft.state.status == "held" and draft.state.shelf != "agenda":
+            is_shelved = draft.state.shelf != "agenda" and draft.state.status == "held"
+            if is_shelved or losses.is_cut_short(place, draft.header, draft.state):
                 draft.append(r.Move("agenda", header.beat))
 
         generations.supersede(root, salvage, header, fill, lambda s: removal.seal_damaged(old, s))
@@ -63,11 +78,46 @@ def repair_thread(root: Root, place: Place) -> Iterator[Finding]:
     yield Finding(salvage.name, "repaired", "thread", f"{what}; the old bytes are in {kept_at}")
 
 
+def _read(log: Log, place: Place) -> Salvage:
+    salvage = Salvage(log.folder, log.impulse, log.generation)
+    salvage.read_lines(locking=False)
+    salvage.check_place(place)
+    return salvage
+
+
+def _is_past_repair(salvage: Salvage) -> bool:
+    """An empty thread in place of what may have been a run would let that start over."""
+    if any(not isinstance(record, r.Header | r.Move | r.Seal) for record in salvage.whole):
+        return False
+    return not any(map(_NOT_A_RUN.search, salvage.debris))
+
+
+def _had_finished(salvage: Salvage) -> bool:
+    """By its whole records, or by what can be made out of the bad lines that follow them."""
+    state = salvage.state
+    if state.status in r.FINISHED or (state.shape == "run" and state.shelf == "history"):
+        return True
+    return bool(state.path) and any(map(_ENDING.search, salvage.debris))
+
+
+def _keep_finished(salvage: Salvage, draft: Draft, kept_at: str) -> None:
+    """A run that has lost its arguments or its result is cancelled, so that callers are told."""
+    path = next((record.path for record in salvage.whole if record.path), "")
+    if path and salvage.state.shape != "graph" and not draft.state.job:
+        job = r.Stage(
+            draft.header.seq, r.Policy(1, 0, 1, 0), path=path
+        )  # or a caller would add one
+        draft.append(status.mark(job, draft.state, "stage on hold"))
+    if draft.state.job and status.allows(draft.state, "cancel"):
+        why = f"it had finished, and was then damaged; the old bytes are in {kept_at}"
+        draft.append(status.mark(r.Cancel(by=host.operator(), why=why), draft.state, "cancel"))
+
+
 def _restore_blobs(root: Root, salvage: Salvage) -> Iterator[Finding]:
     """Set bad blobs aside, and link in the pool's copy of any that is then missing."""
     folder, area = salvage.folder, salvage.blobs
     for name in folder.names(area, fresh=True):
-        if name.endswith(".zst") and not is_whole_blob(folder, f"{area}/{name}"):
+        if is_bad_blob(folder, f"{area}/{name}"):
             kept = blobs.set_aside(root, salvage, name)
             yield Finding(salvage.name, "repaired", "blob", f"moved {name} to {kept}")
     reader = Reader(salvage)
@@ -83,7 +133,7 @@ def _relink(root: Root, salvage: Salvage, digests: list[str]) -> Iterator[Findin
         path, pooled = blobs.path_in(salvage, digest), f"{layout.POOL}/{layout.blob(digest)}"
         if salvage.folder.is_file(path) or not root.dir.is_file(pooled):
             continue
-        if is_whole_blob(root.dir, pooled):
+        if not is_bad_blob(root.dir, pooled):
             blobs.make_folder(salvage)
             root.dir.link(pooled, salvage.folder, path)
             salvage.folder.sync(salvage.blobs)

@@ -5,15 +5,15 @@ from contextlib import ExitStack, suppress
 
 from castore.errors import Damaged
 from castore.schema import records as r
-from castore.storage import access, layout
+from castore.storage import access, births, layout
 from castore.storage.content import pool
 from castore.storage.layout import Place
 from castore.storage.log.manifest import Moved
 from castore.storage.root import Root
-from castore.storage.tree import counter, duplicates, names, placement, survey, sweeping
+from castore.storage.tree import counter, duplicates, losses, names, placement, survey, sweeping
 from castore.system import fs, shelter
 from castore.upkeep import repair as mending
-from castore.upkeep.inspection import Finding, Salvage, is_whole_blob
+from castore.upkeep.inspection import Finding, Salvage, is_bad_blob
 
 Progress = Callable[[int, int], object]
 
@@ -37,9 +37,13 @@ class Verifier:
         with root.explained(), ExitStack() as stack:
             with suppress(FileNotFoundError, PermissionError) if not self.repair else ExitStack():
                 stack.enter_context(root.tidy_lock(shared=not self.repair))
-            yield from self._check_folders()
+            survey.require_store(root)
+            if self.repair:
+                root.restore_folders()
             found: dict[str, list[Place]] = {}
-            for impulse in filter(layout.is_impulse, root.dir.names(layout.NAMES, fresh=True)):
+            for impulse in filter(
+                layout.is_impulse, survey.named(root) | births.impulses(root.dir)
+            ):
                 found[impulse] = []
             for place in survey.places(root, history=True):
                 found.setdefault(place.impulse, []).append(place)
@@ -56,16 +60,6 @@ class Verifier:
                 if self.repair:
                     sweeping.clear_temp(root)
 
-    def _check_folders(self) -> Iterator[Finding]:
-        if self.repair:
-            self.root.restore_folders()
-        if not self.root.dir.is_dir(layout.NAMES):
-            yield Finding("", "damage", "names", f"the {layout.NAMES}/ folder is missing")
-            if self.repair:
-                self.root.dir.mkdir(layout.NAMES)
-                self.root.dir.sync()
-                yield Finding("", "repaired", "names", f"made {layout.NAMES}/ again")
-
     def _check_thread(self, impulse: str, places: list[Place]) -> Iterator[Finding]:
         root = self.root
         with ExitStack() as stack:
@@ -79,7 +73,8 @@ class Verifier:
                 findings += self._check_contents(home)
                 if any(finding.level == "damage" for finding in findings):
                     findings += mending.repair_thread(root, home)
-                self._settle(impulse, places)
+                if not any(finding.problem == "lost" for finding in findings):
+                    self._settle(impulse, places)
         if home and not self.repair:  # with no lock held, since this can take long
             findings += self._check_contents(home)
         self.threads += home is not None
@@ -113,7 +108,7 @@ class Verifier:
             return f"pointed {link} at {home.path}"
 
         for place in folders:
-            if place != home and root.dir.names(place.path):
+            if place != home and any(map(losses.is_vital, root.dir.names(place.path))):
                 what = "is an older copy of the thread" if ranks[place] else "holds no manifest"
                 fault(
                     "twin" if ranks[place] else "folder",
@@ -124,18 +119,19 @@ class Verifier:
             for entry in duplicates.strangers(root.dir.enter(home.path), best[1]):
                 path = f"{home.path}/{entry}"
                 fault("twin", f"{path} is of an earlier thread of that name", set_aside(path))
-        if claimed is None and root.dir.stat(link):
+        if claimed is None and root.dir.stat(link) and (home or not root.dir.is_file(link)):
             fault("name", f"{link} is not a symlink to a thread", set_aside(link))
         if home and home.path not in [place.path for place in near]:
             fault("name", f"{link} does not lead to {home.path}", relink)
         elif home and self.repair and claimed and claimed.path != home.path:
             relink()
+        elif not home and losses.is_lost(root, impulse, claimed):
+            detail = f"its folder is missing or empty; {losses.last_resort(impulse)}"
+            findings.append(Finding(impulse, "damage", "lost", detail))
         elif claimed and not home:
-            level = "damage" if names.is_lost(root, claimed) else "note"
-            findings.append(Finding(impulse, level, "name", f"{link} leads to no manifest"))
+            findings.append(Finding(impulse, "note", "name", f"{link} leads to no manifest"))
             if self.repair:
-                root.dir.unlink(link)
-                root.dir.rmdir(claimed.path)
+                names.locate(root, impulse)
                 findings.append(Finding(impulse, "repaired", "name", f"removed {link}"))
         return home, findings
 
@@ -149,6 +145,7 @@ class Verifier:
             generation = duplicates.current_generation(folder) or 0
             salvage = Salvage(folder, place.impulse, generation)
             salvage.read_lines()
+            salvage.check_place(place)
             salvage.check_values()
             salvage.check_blobs()
         except (Moved, FileNotFoundError):
@@ -169,7 +166,9 @@ class Verifier:
     def _check_agenda(self, place: Place, salvage: Salvage) -> list[Finding]:
         """Woken work that has lost its symlink would never be looked at by a beat."""
         link = placement.wanted(place, salvage.state)[1]
-        if salvage.state.shelf != "agenda" or not link or self.root.dir.probe(link.path):
+        if salvage.state.shelf != "agenda" or not link or salvage.is_damaged:
+            return []
+        if self.root.dir.probe(link.path) and not self.root.dir.is_file(link.path):
             return []
         findings = [Finding(salvage.name, "damage", "agenda", f"{link.path} is missing")]
         if self.repair:
@@ -181,6 +180,10 @@ class Verifier:
         if found := names.resolve(self.root, impulse):
             place, log = found
             with log.exclusive:
+                for link in placement.links_of(log):
+                    if self.root.dir.is_file(link.path):  # what a copy made of a symlink
+                        self.root.set_aside(impulse, link.path)
+                sweeping.mark(self.root, place)
                 placement.settle(self.root, place, log, seen)
             sweeping.finish(self.root, impulse)
 
@@ -188,7 +191,7 @@ class Verifier:
         root = self.root
         for name in root.dir.names(layout.POOL, fresh=True):
             path = f"{layout.POOL}/{name}"
-            if name.endswith(".zst") and not is_whole_blob(root.dir, path):
+            if is_bad_blob(root.dir, path):
                 yield Finding("", "damage", "pool", f"{path} does not match its name")
                 if self.repair:
                     kept = root.set_aside("", path)

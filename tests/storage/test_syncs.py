@@ -16,6 +16,7 @@ DISPENSABLE = (
     "tmp/",
     "writing/",
     "objects/",
+    "born/",
     "signals/",
     "locks/",
     "beats.jsonl",

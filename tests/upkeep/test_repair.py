@@ -190,7 +190,8 @@ def test_a_lost_manifest_or_folder_is_not_taken_for_no_thread(store, cli, lost):
         reopen(store).run(len, "", thread="t")
     cli("ls", code=1)
     cli("verify", code=1)
-    cli("rm", "t") if lost == "folder" else cli("verify", "--repair")
+    assert "castore rm t" in cli("verify", "--repair", code=1).output
+    cli("rm", "t")
     assert "checked 0 threads: no damage" in cli("verify").output
 
 

@@ -14,6 +14,7 @@ from castore.schema.records import KINDS, Record
 
 RECORD_MAX_BYTES = 64 * 2**20
 TEAR_MARK = b"!\n"
+CRLF = "Windows line endings"
 
 _SUM = b',"sum":"'
 _TRAILER_BYTES = len(_SUM) + 16 + 2
@@ -87,6 +88,8 @@ def parse(text: bytes, at: int) -> Line:
             return Line(at, end, _decoder.decode(text), checksum)
         except (msgspec.MsgspecError, RecursionError, UnicodeError) as error:
             return Line(at, end, None, fault=f"an unreadable record ({error})")
+    if text.endswith(b"\r") and _checksum(text.rstrip(b"\r")):
+        return Line(at, end, None, fault=CRLF)
     if text.endswith(b"!") or _has_hole(text + b"\n"):
         return Line(at, end, None)
     return Line(at, end, None, fault="checksum mismatch")

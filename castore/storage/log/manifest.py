@@ -1,6 +1,7 @@
 """One generation of one thread's manifest, open for reading and appending."""
 
 import errno
+import os
 import threading
 from collections import deque
 from collections.abc import Callable, Iterator
@@ -13,6 +14,7 @@ from castore.schema.records import Header, Record, Seal, State, Summary
 from castore.storage import layout
 from castore.storage.cache import Cache
 from castore.storage.log import lines
+from castore.storage.log.mooring import Mooring
 from castore.storage.log.tip import Tip
 from castore.system import fs, locks, shelter
 from castore.text import command
@@ -81,6 +83,8 @@ class Log:
         self.memo: dict[object, Any] = {}  # indexes that upper layers derive from the records
         self.queue: deque[Any] = deque()  # of the commits that wait for the lock
         self.queue_mutex = threading.Lock()
+        self.mooring: Mooring | None = None  # for one that was opened as its thread's
+        self._is_shared = False  # whether the file had several names when it was last locked
         self._mutex = threading.RLock()
         self._depth = 0
         self._records: Cache[int, Record] = Cache(_RECORD_CACHE_BYTES)
@@ -89,13 +93,24 @@ class Log:
     def attach(cls, folder: fs.Dir, entry: str, impulse: str, generation: int) -> "Log":
         """Open the file. Nothing is read until it is first locked."""
         try:
-            return cls(folder, folder.open(entry, fs.SYNCED), impulse, generation)
+            log = cls(folder, folder.open(entry, fs.SYNCED), impulse, generation)
         except OSError as error:
             if error.errno not in fs.DENIED:
                 raise
             log = cls(folder, folder.open(entry), impulse, generation)
             log.refusal = error
-            return log
+        log.mooring = Mooring(folder, entry, impulse)
+        return log
+
+    def take_over(self, draft: "Draft") -> None:
+        """Go on from the draft that this file was, in place of reading it."""
+        self.header, self.name, self.tip = draft.header, draft.name, draft.tip
+        self._records = draft._records
+        self._look()
+
+    def _look(self) -> tuple[os.stat_result, bool]:
+        """The file's status, and whether it is known to be where the thread's name leads."""
+        return self.mooring.look(self.file) if self.mooring else (self.file.stat(), True)
 
     @property
     def state(self) -> State:
@@ -125,13 +140,13 @@ class Log:
     def is_current(self) -> bool:
         """Whether one call shows that nothing has been appended since it was last read."""
         tip = self.tip
-        if self.folder.network or not tip.end or tip.seal:
+        if self.folder.network or not tip.end or tip.seal or self.file.fd < 0:
             return False
         try:
-            found = self.file.stat()
+            found, in_place = self._look()
         except OSError:
-            return False  # it is closed; or taking the lock will meet the error too
-        return found.st_size == tip.end and found.st_nlink > 0
+            return False  # taking the lock will meet the error too
+        return in_place and found.st_size == tip.end and found.st_nlink > 0
 
     def refresh(self) -> State:
         """Take in what others have appended."""
@@ -152,6 +167,8 @@ class Log:
 
     def write(self, data: bytes, tip: Tip) -> None:
         """Add lines that `Tip.extend` made, in one durable write."""
+        if self._is_shared:
+            self.unshare()
         try:
             self.file.commit(self.tip.size, data)
         except BaseException:
@@ -163,12 +180,30 @@ class Log:
         self, before: Tip, data: bytes, tip: Tip, *then: Callable[[], object]
     ) -> bool:
         """As `write`, taking the lock too. False if it is not free, or the tip has moved."""
-        publish = partial(setattr, self, "tip", tip)
+        if not (self.mooring and (known := self.mooring.identity)):
+            return False
+        then, path = (partial(setattr, self, "tip", tip), *then), self.mooring.path
         try:
-            return self.file.commit_at_once(before.size, data, self._mutex, [publish, *then])
+            return self.file.commit_at_once(before.size, data, path, known, self._mutex, then)
         except OSError:
             shelter.call(self._distrust)
             raise
+
+    def unshare(self) -> None:
+        """Before a write, under the lock: `cp -al` gives a snapshot the very same file."""
+        if self.mooring and self.mooring.is_in_a_snapshot(self.file):
+            self.replace_file(self.file.read)
+
+    def replace_file(self, read: Callable[[int, int], bytes]) -> None:
+        """Go on in a new file under the same name, with what `read` gives for each stretch."""
+        assert self.mooring is not None
+        old = self.file
+        try:
+            self.file = self.mooring.replace(read, old.stat().st_size)
+        except BaseException:
+            self._distrust()
+            raise
+        old.unlock()  # and it closes when its last reader is done
 
     def _distrust(self) -> None:
         """The cache may hold bytes that the disk refused. Trust neither it nor this object."""
@@ -183,9 +218,10 @@ class Log:
             self._records.put(record.at, record, length)
 
     def _catch_up(self) -> None:
-        found = self.file.stat()
+        found, in_place = self._look()
         if not found.st_nlink:
             raise Moved
+        self._is_shared = found.st_nlink > 1
         if found.st_size != self.end or not self.end:
             if found.st_size < self.end:
                 raise damaged(self.name, "its manifest has been cut short")
@@ -200,6 +236,8 @@ class Log:
                 self._read_tail(found.st_size)
         if self.tip.seal:
             raise Moved(self.tip.seal)
+        if not in_place and self.mooring and not self.mooring.holds(self.file, self.name):
+            raise Moved
 
     def _read_tail(self, size: int) -> None:
         if self.folder.network:

@@ -13,6 +13,7 @@ from castore.storage.tree import survey
 from castore.system import fs, locks, shelter
 
 STAGINGS_PER_FOLDER = 4096
+_BYTES = 38
 
 
 class Counter:
@@ -20,7 +21,7 @@ class Counter:
         self._file = file
         if root.dir.network:
             file.drop_cache()
-        found = parse(file.read(0, 64))
+        found = parse(file.read(0, _BYTES))
         self.beat, self.seq = found or highest_in_use(root)
 
     def next_seq(self) -> int:
@@ -33,7 +34,7 @@ class Counter:
 
 
 def parse(data: bytes) -> tuple[int, int] | None:
-    match = re.match(rb"(\d{18}) (\d{18})\n", data)
+    match = re.match(rb"(\d{18}) (\d{18})[\r\n]", data)
     return (int(match[1]), int(match[2])) if match else None
 
 

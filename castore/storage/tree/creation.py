@@ -2,9 +2,11 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
+from typing import NamedTuple
 
+from castore.errors import Damaged
 from castore.schema.records import Header, Origin
-from castore.storage import layout
+from castore.storage import births, layout
 from castore.storage.content import pool
 from castore.storage.content.scratch import Scratch
 from castore.storage.layout import Place
@@ -38,9 +40,10 @@ def create(
             header = _header(name, ordering.enter_context(counter(root, durable=staged)))
             if not in_order:
                 ordering.close()
-            with building(root, Place(layout.AGENDA, header.beat, impulse)) as folder:
-                _write(folder, impulse, header, fill)
-        return _opened(root, folder, impulse)
+            with building(root, Place(layout.AGENDA, header.beat, impulse)) as build:
+                draft = _write(build.folder, impulse, header, fill)
+                build.unsynced.append(draft.file)
+        return _opened(root, build.folder, draft)
 
 
 def assemble(
@@ -55,8 +58,10 @@ def assemble(
         header = _next_header(root, name)
         header.origin = origin
         root.dir.mkdir(path := f"{scratch.path}/thread")
-        _write(root.dir.enter(path), impulse, header, lambda draft: fill(draft, scratch))
-        return _put_in(root, path, Place(layout.AGENDA, header.beat, impulse))
+        draft = _write(root.dir.enter(path), impulse, header, lambda draft: fill(draft, scratch))
+        with draft.file:
+            draft.file.sync()
+        return _put_in(root, path, Place(layout.AGENDA, header.beat, impulse), draft)
 
 
 @shelter.sheltered
@@ -66,14 +71,14 @@ def _next_header(root: Root, name: str) -> Header:
 
 
 @shelter.sheltered
-def _put_in(root: Root, path: str, place: Place) -> Log | None:
+def _put_in(root: Root, path: str, place: Place, draft: Draft) -> Log | None:
     with root.name_lock(place.impulse):
         if names.resolve(root, place.impulse):
             return None
         root.raise_format()
-        with building(root, place, path) as folder:
+        with building(root, place, path) as build:
             pass
-        return _opened(root, folder, place.impulse)
+        return _opened(root, build.folder, draft)
 
 
 def _header(name: str, count: Counter) -> Header:
@@ -86,50 +91,77 @@ def _header(name: str, count: Counter) -> Header:
 
 def _write(
     folder: fs.Dir, impulse: str, header: Header, fill: Callable[[Draft], object] | None
-) -> None:
+) -> Draft:
+    """The first manifest, still open and not yet synced."""
     draft = Draft(folder, folder.open(layout.manifest(0), fs.NEW), impulse, 0)
-    with draft.file:
+    try:
         draft.begin(header)
         if fill:
             fill(draft)
-        draft.file.sync()
+    except BaseException:
+        draft.close()
+        raise
+    return draft
 
 
-def _opened(root: Root, folder: fs.Dir, impulse: str) -> Log:
+def _opened(root: Root, folder: fs.Dir, draft: Draft) -> Log:
     with may_land():
-        log = Log.attach(folder, layout.manifest(0), impulse, 0)
-        log.refresh()
+        log = Log.attach(folder, layout.manifest(0), draft.impulse, 0)
+        log.take_over(draft)
     log.anchored = True
-    root.logs.put(impulse, log)
+    root.logs.put(draft.impulse, log)
     return log
 
 
+class Build(NamedTuple):
+    """Files left `unsynced` are synced after the name is made, so that one commit of a journal
+    serves them, the folder and the name."""
+
+    folder: fs.Dir
+    unsynced: list[fs.File]
+
+
 @contextmanager
-def building(root: Root, place: Place, made: str | None = None) -> Iterator[fs.Dir]:
+def building(root: Root, place: Place, made: str | None = None) -> Iterator[Build]:
     """A folder in `tmp/`, new or `made` elsewhere, that becomes the thread at `place`.
 
     The name's lock is held.
     """
-    temp = layout.temp(place.impulse, "new")
-    for last_try in (False, True):
-        try:
-            root.dir.rename(made, root.dir, temp) if made else root.dir.mkdir(temp)
-            break
-        except FileNotFoundError:
-            if last_try:
-                raise
-            root.restore_folders()
+    store, temp, named = root.dir, layout.temp(place.impulse, "new"), False
+    _in_folders(root, lambda: store.rename(made, store, temp) if made else store.mkdir(temp))
     try:
-        folder = root.dir.enter(temp)
-        yield folder
-        link = layout.name_link(place.impulse)
-        if not root.dir.symlink(place.target, link) and root.dir.readlink(link) != place.target:
-            raise Moved
-        folder.sync()
-        root.dir.sync(layout.NAMES)
+        yield (build := Build(store.enter(temp), []))
+        if not births.is_complete(store):
+            store.sync(layout.TEMP)  # only that can then tell a crash here from a lost folder
+        named = True
+        _in_folders(root, lambda: _name(root, place))
+        for file in build.unsynced:
+            with file:
+                file.sync()
+        build.folder.sync()
+        store.sync(layout.NAMES)
         with may_land():
-            placement.put_in(root, place, lambda: root.dir.rename(temp, root.dir, place.path))
+            placement.put_in(root, place, lambda: store.rename(temp, store, place.path))
     except BaseException:
-        with suppress(OSError):
-            pool.remove(root, root.dir, temp)
+        with suppress(OSError, Damaged):
+            if named:
+                names.locate(root, place.impulse)  # frees the name, if it leads nowhere
+            pool.remove(root, store, temp)
         raise
+    births.add(store, place.impulse)
+
+
+def _in_folders(root: Root, work: Callable[[], object]) -> None:
+    try:
+        work()
+    except FileNotFoundError:
+        root.restore_folders()
+        work()
+
+
+def _name(root: Root, place: Place) -> None:
+    link = layout.name_link(place.impulse)
+    while not root.dir.symlink(place.target, link) and root.dir.readlink(link) != place.target:
+        if not root.dir.is_file(link):
+            raise Moved
+        root.set_aside(place.impulse, link)  # a stray file

@@ -1,14 +1,14 @@
 """Finding a thread by its name, finishing whatever a crash left half done on the way."""
 
 import errno
-import stat
 from contextlib import suppress
 
-from castore.storage import layout
+from castore.errors import Damaged
+from castore.storage import births, layout
 from castore.storage.layout import Place
 from castore.storage.log.manifest import Log, Moved, damaged
 from castore.storage.root import Root
-from castore.storage.tree import duplicates, survey
+from castore.storage.tree import duplicates, losses, survey
 from castore.system import fs, locks, shelter
 
 
@@ -34,9 +34,8 @@ def peek(root: Root, impulse: str) -> Log | None:
     try:
         target = root.dir.readlink(layout.name_link(impulse))
         if target and (place := layout.place_of(target, impulse)):
-            return open_folder(root.dir.enter(place.path), impulse)
-        if not root.dir.network and not root.dir.stat(layout.name_link(impulse)):
-            survey.require_names(root)
+            return _uncut(place, open_folder(root.dir.enter(place.path), impulse))
+        if target is None and not root.dir.network and not losses.has_trace(root, impulse):
             return None
     except Moved:
         pass
@@ -68,16 +67,24 @@ def open_folder(folder: fs.Dir, impulse: str) -> Log:
     return log
 
 
+def _uncut(place: Place, log: Log) -> Log:
+    if losses.is_cut_short(place, log.header, log.state):
+        raise damaged(log.name, losses.CUT_SHORT)
+    return log
+
+
 def claimed_place(root: Root, impulse: str) -> Place | None:
     """Where the name points, under the name lock. On NFS only a create proves it free."""
     locks.require(root.bonds, locks.Rank.NAME)
     link = layout.name_link(impulse)
-    survey.require_names(root)
+    if root.dir.network and not root.dir.is_dir(layout.NAMES):
+        survey.require_store(root)
+        root.restore_folders()
     if root.dir.network and root.dir.symlink(Place(layout.AGENDA, 0, impulse).target, link):
         root.dir.unlink(link)
         return None
     place = _read_name(root, impulse)
-    if place is None and root.dir.network:
+    if place is None and root.dir.network and not root.dir.is_file(link):
         raise _cannot_tell(link)
     return place
 
@@ -91,9 +98,7 @@ def _read_name(root: Root, impulse: str) -> Place | None:
     link = layout.name_link(impulse)
     target = root.dir.readlink(link)
     place = layout.place_of(target or "", impulse)
-    if place is None and (found := root.dir.stat(link)):
-        if target is None and stat.S_ISLNK(found.st_mode):
-            raise _cannot_tell(link)
+    if place is None and target is not None and not root.dir.is_file(link):
         raise damaged(impulse, f"{link} is not a symlink to its folder")
     return place
 
@@ -102,6 +107,9 @@ def locate(root: Root, impulse: str) -> Place | None:
     """Where the folder is, under the name lock. A name that a crash left dangling is removed."""
     claimed = claimed_place(root, impulse)
     if claimed is None:
+        if losses.has_trace(root, impulse):
+            losses.require_absent(root, impulse, None)
+            births.remove(root.dir, impulse)
         return None
     place = _search(root, claimed)
     if place is None and root.dir.network:
@@ -110,9 +118,9 @@ def locate(root: Root, impulse: str) -> Place | None:
         _abandon_builds(root, impulse)
         place = _search(root, claimed)
     if place is None:
-        if is_lost(root, claimed):
-            raise damaged(impulse, f"{claimed.path} is missing or empty")
-        root.dir.unlink(layout.name_link(impulse))
+        losses.require_absent(root, impulse, claimed)
+        free(root, impulse)
+        root.dir.sync(layout.NAMES)  # before `tmp/` forgets why the name led nowhere
     elif place.area == layout.STALLED and claimed.area == layout.AGENDA:
         root.dir.sync(place.parent)
         retarget(root, place)
@@ -124,12 +132,18 @@ def _search(root: Root, claimed: Place) -> Place | None:
     for place in claimed.alternatives():
         if not store.probe(path := place.path):
             continue
-        if store.is_dir(path) and store.names(path, fresh=True):
+        if store.is_dir(path) and any(map(losses.is_vital, store.names(path, fresh=True))):
             return place
         # It may be an agenda's symlink, or an empty folder that a probe left.
-        if store.network and not (store.readlink(path) or store.is_file(path) or store.rmdir(path)):
+        seen = not store.network or store.readlink(path) or store.is_file(path)
+        if not (seen or store.rmdir(path) or _has_only_strays(store, path)):
             raise _cannot_tell(path)
     return None
+
+
+def _has_only_strays(store: fs.Dir, path: str) -> bool:
+    entries = store.names(path, fresh=True)
+    return bool(entries) and not any(map(losses.is_vital, entries))
 
 
 def _abandon_builds(root: Root, impulse: str) -> None:
@@ -137,15 +151,6 @@ def _abandon_builds(root: Root, impulse: str) -> None:
         if layout.owner_of(entry) == impulse and entry.endswith(".new"):
             with suppress(FileNotFoundError):
                 root.dir.rename(f"{layout.TEMP}/{entry}", root.dir, layout.temp(impulse, "dead"))
-
-
-def is_lost(root: Root, claimed: Place) -> bool:
-    """Whether a name with no manifest is a loss, and not the work of a create or a delete."""
-    for entry in root.dir.names(layout.TEMP, fresh=True):
-        if layout.owner_of(entry) == claimed.impulse and entry.endswith(".deleted"):
-            return False
-    emptied = not root.dir.network and root.dir.is_dir(claimed.path)
-    return claimed.area != layout.AGENDA or emptied
 
 
 def resolve(root: Root, impulse: str) -> tuple[Place, Log] | None:
@@ -159,7 +164,7 @@ def resolve(root: Root, impulse: str) -> tuple[Place, Log] | None:
         if root.dir.probe(place.path):
             raise
         raise Moved from None  # by a killed client's rename
-    return (place, log) if log else None
+    return (place, _uncut(place, log)) if log else None
 
 
 def _open_or_finish(root: Root, place: Place) -> Log | None:
@@ -184,7 +189,7 @@ def _open_or_finish(root: Root, place: Place) -> Log | None:
             folder.link(moved.seal.next, folder, layout.manifest(generation + 1))
             if duplicates.current_generation(folder) == generation:
                 raise damaged(log.name, "another manifest is in its next one's way") from None
-    raise damaged(impulse, f"{place.path} holds no manifest")
+    raise losses.beyond_repair(impulse, f"{place.path} holds no manifest")
 
 
 def _read_only(root: Root, impulse: str) -> Log | None:
@@ -201,6 +206,17 @@ def _read_only(root: Root, impulse: str) -> Log | None:
                     log = Log.attach(folder, moved.seal.next, impulse, generation)
                     log.refresh()
                     return log
+                if moved.seal:
+                    return None
+    try:
+        if claimed or losses.has_trace(root, impulse):
+            losses.require_absent(root, impulse, claimed)
+    except Damaged:
+        if claimed != _read_name(
+            root, impulse
+        ):  # with no lock, it may be made or deleted meanwhile
+            raise Moved from None
+        raise
     return None
 
 
@@ -212,11 +228,19 @@ def retarget(root: Root, place: Place) -> None:
     root.dir.sync(layout.NAMES)
 
 
+def free(root: Root, impulse: str) -> None:
+    """Remove a thread's mark and its name. Neither removal is durable yet."""
+    births.remove(root.dir, impulse)
+    if root.dir.readlink(link := layout.name_link(impulse)) == "":
+        root.dir.remove(link)  # what a copy made of it
+    root.dir.unlink(link)
+
+
 def discard(root: Root, place: Place) -> None:
     """Take a deleted thread out of the tree and free its name. Its bytes wait in `tmp/`."""
     root.dir.rename(place.path, root.dir, layout.temp(place.impulse, "deleted"))
     root.dir.sync(place.parent)
-    root.dir.unlink(layout.name_link(place.impulse))
+    free(root, place.impulse)
     with suppress(OSError):
         if place.area != layout.STALLED:
             root.dir.rmdir(place.parent)

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable
 
 from castore.schema.records import Move, Shelf, State
-from castore.storage import layout
+from castore.storage import births, layout
 from castore.storage.layout import AGENDA, HISTORY, STALLED, Place
 from castore.storage.log.manifest import Log, Moved
 from castore.storage.root import Root
@@ -21,10 +21,11 @@ def put_in(root: Root, place: Place, make: Callable[[], object]) -> None:
     A beat may remove the empty parent at any moment, and in a shared store another user's new
     parent is closed to the group for a moment, so this tries again.
     """
+    known = place.area == AGENDA and place.beat == root.durable_beat
     for tries_left in reversed(range(_TRIES)):
         try:
-            known = place.area == AGENDA and place.beat == root.durable_beat
-            if root.dir.mkdir(place.parent) or not known:
+            if not known:
+                root.dir.mkdir(place.parent)
                 root.dir.sync(place.parent.rpartition("/")[0])
             make()
             break
@@ -32,6 +33,7 @@ def put_in(root: Root, place: Place, make: Callable[[], object]) -> None:
             closed = root.dir.shared and error.errno in fs.DENIED
             if not tries_left or not (closed or error.errno in fs.GONE):
                 raise
+            known = False
             root.restore_folders()
             if closed:
                 clock.sleep(0.01)
@@ -110,6 +112,7 @@ def settle(root: Root, place: Place, log: Log, seen: Iterable[Place] = ()) -> No
         # The name goes first, as only its target tells a lookup the beat number.
         names.retarget(root, folder)
         put_in(root, folder, lambda: root.dir.rename(place.path, root.dir, folder.path))
+        births.add(root.dir, log.impulse)  # in case a power cut took the first one
     elif folder.area == STALLED and place.area != STALLED:
         remove_links(root, [stalled])
         put_in(root, folder, lambda: root.dir.rename(place.path, root.dir, folder.path))

@@ -1,17 +1,17 @@
 """Deleting threads."""
 
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import closing, suppress
 
 from castore.errors import Damaged
 from castore.schema.records import Seal, State
-from castore.storage import bell, layout
+from castore.storage import bell, births, layout
 from castore.storage.layout import Place
 from castore.storage.log import lines
 from castore.storage.log.manifest import Log
 from castore.storage.log.tip import Tip
 from castore.storage.root import Root
-from castore.storage.tree import names, placement, survey, sweeping
+from castore.storage.tree import losses, names, placement, sweeping
 from castore.storage.tree.counter import counter
 from castore.system import fs, shelter
 
@@ -67,19 +67,20 @@ def _seal_and_discard(root: Root, place: Place, log: Log) -> None:
 
 
 def _delete_damaged(root: Root, impulse: str) -> None:
-    link = layout.name_link(impulse)
-    claimed = layout.place_of(root.dir.readlink(link) or "", impulse)
-    for place in claimed.alternatives() if claimed else ():
+    root.restore_folders()
+    claimed = layout.place_of(root.dir.readlink(layout.name_link(impulse)) or "", impulse)
+    for place in [*(claimed.alternatives() if claimed else ()), *losses.folders(root, impulse)]:
         if root.dir.is_dir(place.path):
             folder = root.dir.enter(place.path)
             for generation in layout.generations(folder.names()):
                 log = Log.attach(folder, layout.manifest(generation), impulse, generation)
-                with log.file, suppress(OSError):
+                with closing(log), suppress(OSError):
                     log.file.lock()
                     seal_damaged(log, Seal())
             names.discard(root, place)
-    survey.require_names(root)
-    root.dir.remove(link)
+    names.free(root, impulse)
+    births.sync(root.dir)
+    root.dir.sync(layout.NAMES)
 
 
 def seal_damaged(log: Log, seal: Seal) -> None:
@@ -88,4 +89,5 @@ def seal_damaged(log: Log, seal: Seal) -> None:
     for line in lines.scan(log.file.read, 0, log.tip.size):
         if line.record:
             log.tip.end, log.tip.sum = line.end, line.sum
+    log.unshare()
     log.append(seal)

@@ -2,8 +2,8 @@
 
 from collections.abc import Iterator
 
-from castore.errors import Damaged
-from castore.storage import layout
+from castore.errors import Damaged, NotAStore
+from castore.storage import births, layout
 from castore.storage.layout import Place
 from castore.storage.root import Root
 
@@ -16,23 +16,37 @@ def places(root: Root, *, history: bool = False) -> Iterator[Place]:
     """Each folder and symlink in flight. Areas come in the order that folders move through."""
     for area in (layout.AGENDA, layout.STALLED, *([layout.HISTORY] if history else [])):
         for beat in [0] if area == layout.STALLED else beats(root, area):
-            for entry in root.dir.names(Place(area, beat, "").parent, fresh=True):
+            for entry in root.dir.names(Place(area, beat, "").parent, fresh=True, files=False):
                 if layout.is_impulse(entry):
                     yield Place(area, beat, entry)
 
 
 def impulses(root: Root) -> list[str]:
-    """Every claimed name."""
-    names = sorted(filter(layout.is_impulse, root.dir.names(layout.NAMES, fresh=True)))
-    if not names:
-        require_names(root)
-    return names
+    """Every thread, also one that has lost its name."""
+    if not (found := named(root)):
+        _require_empty(root)
+    return sorted(filter(layout.is_impulse, found | births.impulses(root.dir)))
 
 
-def require_names(root: Root) -> None:
-    """Without `threads/` every thread would look absent, and its work would start over."""
-    if not root.dir.is_dir(layout.NAMES):
+def named(root: Root) -> set[str]:
+    """The entries of `threads/`. A plain file there, such as `desktop.ini`, is no name."""
+    return set(root.dir.names(layout.NAMES, fresh=True, files=False))
+
+
+def _require_empty(root: Root) -> None:
+    require_store(root)
+    lived = any(root.dir.names(place.path) for place in places(root, history=True))
+    if lived and not named(root):  # which a first thread may have got meanwhile
         raise Damaged(
-            f"the store at {root.path} has lost its {layout.NAMES}/ folder",
-            hint="`castore verify --repair` rebuilds it from the manifests",
+            f"the store at {root.path} has threads, but no name leads to any of them; a copy may "
+            f"have dropped the symlinks in {layout.NAMES}/",
+            hint="`castore verify --repair` makes them again",
+        )
+
+
+def require_store(root: Root) -> None:
+    if not root.dir.is_dir("."):
+        raise NotAStore(
+            f"the store at {root.path} has been moved or removed since it was opened",
+            hint="put it back, or check its mount",
         )

@@ -3,12 +3,13 @@
 from contextlib import suppress
 
 from castore.errors import Damaged, NewerFormat
-from castore.storage import layout
+from castore.storage import births, layout
 from castore.storage.content import pool, scratch
 from castore.storage.content.reading import Reader, Stored
+from castore.storage.layout import Place
 from castore.storage.log.manifest import Log, Moved
 from castore.storage.root import Root
-from castore.storage.tree import names
+from castore.storage.tree import names, survey
 from castore.system import clock, fs, locks
 from castore.system.locks import Rank
 
@@ -84,7 +85,8 @@ def clear_leftovers(root: Root, impulse: str, *, deleted: bool = False) -> None:
     for area in (layout.TEMP, *([layout.QUARANTINE] if deleted else [])):
         entries = [e for e in root.dir.names(area, fresh=True) if layout.owner_of(e) == impulse]
         if any(entry.endswith(".deleted") for entry in entries):
-            root.dir.sync(layout.NAMES)  # a name that outlived these would look like a loss
+            root.dir.sync(layout.NAMES)  # a name or a mark that outlived these would mean a loss
+            births.sync(root.dir)
         # Blobs go first, since their links count; the note that brings a beat back goes last.
         for entry in sorted(entries, key=lambda e: (e.endswith(".todo"), not _is_loose(e))):
             if deleted or not _is_loose(entry):
@@ -110,3 +112,28 @@ def clear_temp(root: Root) -> None:
         with root.name_lock(impulse), suppress(Damaged, Moved, NewerFormat):
             if impulse in owners or any(scratch.dead(root, impulse)):
                 finish(root, impulse)
+    if root.config.format == layout.FORMAT and not births.is_complete(root.dir):
+        _mark_all(root)
+
+
+def _mark_all(root: Root) -> None:
+    """Begin `born/` in a store that has none. The first release can no longer delete from it."""
+    root.dir.mkdir(births.FOLDER)
+    root.dir.sync()
+    found = survey.named(root) | {place.impulse for place in survey.places(root, history=True)}
+    for impulse in sorted(filter(layout.is_impulse, found)):
+        with root.name_lock(impulse):
+            try:
+                if place := names.locate(root, impulse):
+                    mark(root, place)
+            except Damaged:
+                births.add(root.dir, impulse)
+    births.sync(root.dir)
+    births.declare_complete(root.dir)
+
+
+def mark(root: Root, place: Place) -> None:
+    """Give a thread its mark in `born/` if it has none, holding its name's lock."""
+    if not births.has(root.dir, place.impulse):
+        root.dir.sync(place.parent)  # its maker may have died before it did that
+        births.add(root.dir, place.impulse)
