@@ -10,6 +10,7 @@ from castore.errors import Conflict, UsageError
 from castore.graphs import lookup
 from castore.schema import records as r
 from castore.schema import status
+from castore.schema.common import Label
 from castore.storage.content.packing import Encoded
 from castore.storage.content.scratch import Scratch
 from castore.storage.log.copying import Copier
@@ -69,9 +70,14 @@ def copy_graph(root: Root, log: Log, name: str) -> None:
 def _create(
     root: Root, parent: Log, name: str, fill: Callable[[Draft, Scratch], None], origin: r.Origin
 ) -> None:
+    def labelled(draft: Draft, scratch: Scratch) -> None:
+        fill(draft, scratch)
+        if draft.state.labels != parent.state.labels:
+            draft.append(Label(parent.state.labels))
+
     if above := parent.header.origin:  # so that `rm --forks` finds it after its parent has gone
         origin.ancestors = [*above.ancestors, above.id]
-    if not creation.assemble(root, name, fill, origin):
+    if not creation.assemble(root, name, labelled, origin):
         raise Conflict(
             f"thread {name!r} already exists",
             hint=f"choose another name, or delete it with `{command('rm', name)}`",

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from castore.errors import Conflict, Damaged, Error, UsageError
 from castore.schema import records as r
 from castore.schema import status
-from castore.storage import access, births, config, layout
+from castore.storage import access, births, config, label_index, layout
 from castore.storage.content.reading import Reader, Stored
 from castore.storage.content.scratch import Scratch
 from castore.storage.layout import Place
@@ -61,6 +61,8 @@ def backup(
         report.problems += [str(damaged(each, "no name leads to its folder")) for each in unnamed]
         for impulse in set(survey.impulses(target)) - set(impulses) - unnamed:
             _leave_behind(target, impulse, delete, report)
+        with target.explained():
+            label_index.sweep(target)
     return report
 
 
@@ -160,6 +162,7 @@ class _Copy:
     def _guarded(self, source: Log) -> None:
         try:
             with self._target.name_lock(self._impulse):
+                label_index.add(self._target, self._impulse, source.state.labels)
                 changed = self._update(source)
                 if found := names.resolve(self._target, self._impulse):
                     with found[1].exclusive:

@@ -5,7 +5,7 @@ from contextlib import ExitStack, suppress
 
 from castore.errors import Damaged
 from castore.schema import records as r
-from castore.storage import access, births, layout
+from castore.storage import access, births, label_index, layout
 from castore.storage.content import pool
 from castore.storage.layout import Place
 from castore.storage.log.manifest import Moved
@@ -59,6 +59,7 @@ class Verifier:
                 yield from self._check_counter()
                 if self.repair:
                     sweeping.clear_temp(root)
+                    label_index.sweep(root)
 
     def _check_thread(self, impulse: str, places: list[Place]) -> Iterator[Finding]:
         root = self.root
@@ -161,7 +162,14 @@ class Verifier:
                     max(self._highest[0], place.beat),
                     max(self._highest[1], record.seq),
                 )
-        return findings + self._check_agenda(place, salvage)
+        return findings + self._check_agenda(place, salvage) + self._check_labels(salvage)
+
+    def _check_labels(self, salvage: Salvage) -> list[Finding]:
+        name, impulse = salvage.name, salvage.impulse
+        if not salvage.state.labels or not label_index.mend(self.root, impulse, repair=self.repair):
+            return []
+        findings = [Finding(name, "damage", "labels", f"{layout.LABELS}/ lacks one of its labels")]
+        return findings + [Finding(name, "repaired", "labels", "added it again")] * self.repair
 
     def _check_agenda(self, place: Place, salvage: Salvage) -> list[Finding]:
         """Woken work that has lost its symlink would never be looked at by a beat."""

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from castore.errors import Damaged
 from castore.schema.records import Header, Origin
-from castore.storage import births, layout
+from castore.storage import births, label_index, layout
 from castore.storage.content import pool
 from castore.storage.content.scratch import Scratch
 from castore.storage.layout import Place
@@ -77,7 +77,7 @@ def _put_in(root: Root, path: str, place: Place, draft: Draft) -> Log | None:
             return None
         root.raise_format()
         with building(root, place, path) as build:
-            pass
+            label_index.add(root, place.impulse, draft.state.labels)
         return _opened(root, build.folder, draft)
 
 

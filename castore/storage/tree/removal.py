@@ -5,7 +5,7 @@ from contextlib import closing, suppress
 
 from castore.errors import Damaged
 from castore.schema.records import Seal, State
-from castore.storage import bell, births, layout
+from castore.storage import bell, births, label_index, layout
 from castore.storage.layout import Place
 from castore.storage.log import lines
 from castore.storage.log.manifest import Log
@@ -27,6 +27,7 @@ def delete(root: Root, impulse: str, allowed: Callable[[Log], bool] | None = Non
             if allowed:
                 raise
             _delete_damaged(root, impulse)
+            label_index.forget(root, impulse)
             bell.clear(root)
             sweeping.clear_leftovers(root, impulse, deleted=True)
             return True
@@ -41,6 +42,7 @@ def delete(root: Root, impulse: str, allowed: Callable[[Log], bool] | None = Non
                 if root.dir.probe(twin.path) and root.dir.is_dir(twin.path):
                     names.discard(root, twin)
             placement.remove_links(root, placement.links_of(log))
+            label_index.forget(root, impulse, log.state.labels)
         sweeping.clear_leftovers(root, impulse, deleted=True)
         if found and found[1].state.job:  # its name may be there, and a parent may wait for it
             bell.clear(root)

@@ -3,7 +3,7 @@
 from contextlib import suppress
 
 from castore.errors import Damaged, NewerFormat
-from castore.storage import births, layout
+from castore.storage import births, label_index, layout
 from castore.storage.content import pool, scratch
 from castore.storage.content.reading import Reader, Stored
 from castore.storage.layout import Place
@@ -110,6 +110,8 @@ def clear_temp(root: Root) -> None:
     writers = set(map(layout.owner_of, root.dir.names(layout.WRITING, fresh=True)))
     for impulse in sorted(filter(layout.is_impulse, owners | writers)):
         with root.name_lock(impulse), suppress(Damaged, Moved, NewerFormat):
+            if impulse in owners and impulse in map(layout.owner_of, root.dir.names(layout.TEMP)):
+                label_index.forget(root, impulse)
             if impulse in owners or any(scratch.dead(root, impulse)):
                 finish(root, impulse)
     if root.config.format == layout.FORMAT and not births.is_complete(root.dir):
