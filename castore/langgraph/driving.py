@@ -156,9 +156,10 @@ class _GraphHandler(Handler[..., Any]):
         graph, saver = self._graph, self._graph.checkpointer
         if not (isinstance(saver, CastoreSaver) and saver._root is root):
             graph = copy.copy(graph)
-            keep_last = saver._keep_last if isinstance(saver, CastoreSaver) else None
+            own = saver if isinstance(saver, CastoreSaver) else None
+            keep_last, labels = (own._keep_last, own._labels) if own else (None, ())
             graph.checkpointer = CastoreSaver(
-                Store._on(root), serde=self._serde, keep_last=keep_last
+                Store._on(root), serde=self._serde, keep_last=keep_last, labels=labels
             )
         return graph
 

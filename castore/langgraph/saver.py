@@ -32,7 +32,7 @@ from castore.storage.log.manifest import Log
 from castore.store import Store
 from castore.system.offloading import offload
 from castore.thread import PathLike
-from castore.threads import forks, listing, retention
+from castore.threads import forks, labelling, listing, retention
 from castore.threads.kind import Plan
 
 if TYPE_CHECKING:  # LangGraph 1.0 has none
@@ -46,7 +46,8 @@ foreign.register(foreign.DEFAULT, BaseCheckpointSaver.serde)
 class CastoreSaver(BaseCheckpointSaver[Any]):
     """A LangGraph checkpointer on a castore store, for sync and async graphs alike.
 
-    With `keep_last`, each thread drops older checkpoints as it goes.
+    With `keep_last`, each thread drops older checkpoints as it goes. `labels` names keys of the
+    metadata or of `configurable`, such as "user_id", whose values become the thread's labels.
     """
 
     def __init__(
@@ -55,6 +56,7 @@ class CastoreSaver(BaseCheckpointSaver[Any]):
         *,
         serde: SerializerProtocol | None = None,
         keep_last: int | None = None,
+        labels: Iterable[str] = (),
     ) -> None:
         super().__init__(serde=serde)
         is_path = isinstance(store, str | os.PathLike)
@@ -68,6 +70,8 @@ class CastoreSaver(BaseCheckpointSaver[Any]):
         self.store = store if isinstance(store, Store) else Store(store)
         self._root = self.store._root
         self._keep_last = None if keep_last is None else positive(keep_last, "keep_last")
+        keys = [labels] if isinstance(labels, str) else labels
+        self._labels = tuple(labelling.read(dict.fromkeys(keys, "")))
         if serde is not None:
             foreign.register(self._root.bonds, self.serde)
 
@@ -91,7 +95,7 @@ class CastoreSaver(BaseCheckpointSaver[Any]):
     @property
     def _writer(self) -> Writer:
         """Made anew each time, since `with_allowlist` copies the saver and swaps its serde."""
-        return Writer(self._root, self.serde, self._keep_last)
+        return Writer(self._root, self.serde, self._keep_last, self._labels)
 
     def _read(self, thread_id: Any, work: Callable[[Reader], T]) -> T | None:
         def read(log: Log | None) -> T | None:
@@ -270,7 +274,20 @@ class CastoreSaver(BaseCheckpointSaver[Any]):
             hint = "open the saver first; for a SQLite file, `castore import FILE` needs none"
             raise UsageError(f"{source!r:.80} is not a saver", hint=hint)
         threads = copying.Threads(source, self.serde, thread_ids)
-        return importing.import_threads(self._root, threads, progress, threads.total)
+        return importing.import_threads(self._root, self._labelled(threads), progress, threads.total)
+
+    def _labelled(self, sources: Iterable[importing.Source]) -> Iterator[importing.Source]:
+        """Gives each thread its labels once it has been imported."""
+
+        def label(reader: Reader) -> None:
+            if head := lookup.node(reader.log, "", None):
+                found = self._writer.labels_in(self._metadata(reader, head))
+                labelling.apply(self._root, reader.log, found)
+
+        for source in sources:
+            yield source
+            if self._labels:
+                self._read(source.name, label)
 
     async def aget_tuple(self, config: RunnableConfig) -> CheckpointTuple | None:
         return await offload(self.get_tuple, config)

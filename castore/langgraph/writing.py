@@ -26,7 +26,7 @@ from castore.storage.log.commit import Unborn
 from castore.storage.log.manifest import Log
 from castore.storage.root import Root
 from castore.system import shelter
-from castore.threads import retention
+from castore.threads import labelling, retention
 
 logger = logging.getLogger("castore.langgraph")
 
@@ -35,6 +35,11 @@ class Writer(NamedTuple):
     root: Root
     serde: SerializerProtocol
     keep_last: int | None
+    labels: tuple[str, ...]
+
+    def labels_in(self, *places: Mapping[str, Any] | None) -> dict[str, str]:
+        found = {key: place.get(key) for place in places if place for key in self.labels if key in place}
+        return labelling.read({key: value for key, value in found.items() if value is not None})
 
     def prepare_put(
         self,
@@ -54,7 +59,14 @@ class Writer(NamedTuple):
         )
         unchanged = {c: version for c, version in versions.items() if c not in new_versions}
 
+        wants_labels = self.labels and not ns
+        labels = wants_labels and self.labels_in(config["configurable"], config.get("metadata"), merged)
+
         def write(log: Log) -> None:
+            if labels and labels != log.state.labels:  # first, so that no checkpoint is unfindable
+                lookup.require_graph(log)
+                labelling.apply(self.root, log, labels)
+                log = log.born if isinstance(log, Unborn) else log
             parent = lookup.node(log, ns, parent_id) if parent_id else None
             inherited = self._inherited(log, parent, unchanged) if parent else {}
             rest = [c for c in values if c not in new_versions and c not in inherited]

@@ -149,7 +149,8 @@ def _fail(scope: Scope, error: BaseException) -> BaseException:
         delay_s = policy.delay_after(run.job.retry, state.failures + 1, error)
         if state.unwind and not run.unwound and slot and not run.fatal:
             return status.mark(record, state, "fail", clock.now())  # it has yet to clean up
-        if delay_s is None or recorded or isinstance(error, run.handler._hopeless):
+        is_hopeless = run.handler and isinstance(error, run.handler._hopeless)
+        if delay_s is None or recorded or is_hopeless:
             return status.mark(record, state, "give up")
         return status.mark(record, state, "fail", clock.now() + delay_s)
 
