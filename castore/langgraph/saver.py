@@ -1,7 +1,6 @@
 """The checkpointer. Each async method serializes where it is called, and waits for a thread."""
 
 import builtins
-import os
 from collections.abc import AsyncIterator, Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from itertools import islice
@@ -29,7 +28,7 @@ from castore.storage import access
 from castore.storage.config import positive
 from castore.storage.content.reading import Reader
 from castore.storage.log.manifest import Log
-from castore.store import Store
+from castore.store import Store, folder_or_store
 from castore.system.offloading import offload
 from castore.thread import PathLike
 from castore.threads import forks, labelling, listing, retention
@@ -59,15 +58,8 @@ class CastoreSaver(BaseCheckpointSaver[Any]):
         labels: Iterable[str] = (),
     ) -> None:
         super().__init__(serde=serde)
-        is_path = isinstance(store, str | os.PathLike)
-        if not isinstance(store, Store) and (
-            not is_path or store == ":memory:" or os.path.isfile(store)
-        ):
-            raise UsageError(
-                f"CastoreSaver takes a store's folder, not {store!r:.80}",
-                hint="name a new folder; `castore -C FOLDER import FILE` fills it from SQLite",
-            )
-        self.store = store if isinstance(store, Store) else Store(store)
+        hint = "name a new folder; `castore -C FOLDER import FILE` fills it from SQLite"
+        self.store = folder_or_store(store, "CastoreSaver", hint)
         self._root = self.store._root
         self._keep_last = None if keep_last is None else positive(keep_last, "keep_last")
         keys = [labels] if isinstance(labels, str) else labels
@@ -274,7 +266,9 @@ class CastoreSaver(BaseCheckpointSaver[Any]):
             hint = "open the saver first; for a SQLite file, `castore import FILE` needs none"
             raise UsageError(f"{source!r:.80} is not a saver", hint=hint)
         threads = copying.Threads(source, self.serde, thread_ids)
-        return importing.import_threads(self._root, self._labelled(threads), progress, threads.total)
+        return importing.import_threads(
+            self._root, self._labelled(threads), progress, threads.total
+        )
 
     def _labelled(self, sources: Iterable[importing.Source]) -> Iterator[importing.Source]:
         """Gives each thread its labels once it has been imported."""

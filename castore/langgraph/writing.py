@@ -38,7 +38,9 @@ class Writer(NamedTuple):
     labels: tuple[str, ...]
 
     def labels_in(self, *places: Mapping[str, Any] | None) -> dict[str, str]:
-        found = {key: place.get(key) for place in places if place for key in self.labels if key in place}
+        found = {
+            key: place.get(key) for place in places if place for key in self.labels if key in place
+        }
         return labelling.read({key: value for key, value in found.items() if value is not None})
 
     def prepare_put(
@@ -60,7 +62,9 @@ class Writer(NamedTuple):
         unchanged = {c: version for c, version in versions.items() if c not in new_versions}
 
         wants_labels = self.labels and not ns
-        labels = wants_labels and self.labels_in(config["configurable"], config.get("metadata"), merged)
+        labels = wants_labels and self.labels_in(
+            config["configurable"], config.get("metadata"), merged
+        )
 
         def write(log: Log) -> None:
             if labels and labels != log.state.labels:  # first, so that no checkpoint is unfindable

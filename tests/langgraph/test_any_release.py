@@ -75,7 +75,9 @@ def test_an_import_shows_its_question_and_resumes(store, key):
     assert ours.checkpointer.import_from(theirs.checkpointer).threads == 1
     assert [question.payload for question in store.thread("t").questions] == ["MARKER?"]
     assert holds(store.root, "MARKER") == (not key)
-    assert ours.invoke(Command(resume=1), T)["items"] == theirs.invoke(Command(resume=1), T)["items"]
+    assert (
+        ours.invoke(Command(resume=1), T)["items"] == theirs.invoke(Command(resume=1), T)["items"]
+    )
 
 
 def test_a_handler_is_refused_exactly_where_a_nodes_interrupts_share_an_id(store):

@@ -147,7 +147,8 @@ def _fail(scope: Scope, error: BaseException) -> BaseException:
 
     def adjust(record: r.Fail, state: State) -> r.Fail:
         delay_s = policy.delay_after(run.job.retry, state.failures + 1, error)
-        if state.unwind and not run.unwound and slot and not run.fatal:
+        came_meanwhile = state.unwind > max(run.began_at, default=0)
+        if came_meanwhile and not run.unwound and slot and not run.fatal:
             return status.mark(record, state, "fail", clock.now())  # it has yet to clean up
         is_hopeless = run.handler and isinstance(error, run.handler._hopeless)
         if delay_s is None or recorded or is_hopeless:

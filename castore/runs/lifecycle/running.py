@@ -12,7 +12,7 @@ from castore.runs.lifecycle.staging import Request, Turn
 from castore.runs.lifecycle.starting import Finished
 from castore.runs.limits import Place
 from castore.runs.replay import interruptions
-from castore.runs.replay.run import Restarting
+from castore.runs.replay.run import Restarting, pausing
 from castore.schema import records as r
 from castore.storage import access, layout
 from castore.storage.log.manifest import Log
@@ -87,9 +87,6 @@ def awaited_by(request: Request, handlers: Handlers) -> "_Children | _TurnsAhead
     return _TurnsAhead(request) if request.is_behind else _Children(request, handlers)
 
 
-Children = awaited_by
-
-
 class _TurnsAhead:
     """As `_Children`, for a queued turn: it gives each turn ahead that has no worker, once."""
 
@@ -153,7 +150,8 @@ class _TurnsAhead:
 
 
 class _Children:
-    """Gives each child that a parked run waits for, once, until the run can go on.
+    """Gives each child that a parked run waits for, once, until the run can go on. If it
+    still can't, it gives those that are pending: one may send the message that another waits for.
 
     `take` gives None while they are in other workers' hands, and False at the end.
     """
@@ -163,6 +161,7 @@ class _Children:
         self._asks = self._read(lambda log: list(family.open_waits(log)))
         self._todo = deque(name for ask in self._asks for name in ask.children)
         self._busy: list[str] = []
+        self._offered: set[tuple[str, int, int]] = set()
         self._is_race = any(not ask.every for ask in self._asks)
         self.when = "FIRST_COMPLETED" if self._is_race else "ALL_COMPLETED"
 
@@ -170,7 +169,7 @@ class _Children:
         return access.existing(self._root, self._name, work)
 
     def take(self) -> Request | Literal[False] | None:
-        while self._todo and not (self._is_race and self.is_ready()):
+        while (self._todo or self._find_pending()) and not (self._is_race and self.is_ready()):
             if child := access.visit(
                 self._root, layout.impulse_of(self._todo.popleft()), self._request
             ):
@@ -180,9 +179,25 @@ class _Children:
             return None
         return False
 
+    def _find_pending(self) -> bool:
+        def look(log: Log) -> None:
+            state = log.state
+            mark = log.name, state.op, sum(state.unread.values())
+            is_tied = family.is_tied_to(log, parent_id)
+            if state.status == "pending" and is_tied and mark not in self._offered:
+                self._todo.append(log.name)
+                self._offered.add(mark)
+
+        if self._asks and not self._busy and not self.is_ready():
+            parent_id = self._read(lambda log: log.header.id)
+            for name in self._read(lambda log: family.children_of(log, this_round=True)):
+                access.visit(self._root, layout.impulse_of(name), look)
+        return bool(self._todo)
+
     def _request(self, log: Log) -> Request | None:
         state, handler = log.state, self._handlers.get(log.state.path)
         is_early = state.status == "pending" and not starting.is_due(state, clock.now())
+        self._offered.add((log.name, state.op, sum(state.unread.values())))
         if claims.status_of(log) == "running":
             self._busy.append(log.name)
         elif handler and state.status not in (*r.FINISHED, "held") and not is_early:
@@ -201,7 +216,7 @@ class _Children:
         return self._read(lambda log: starting.can_go_on(self._root, log))
 
     def require_ready(self, waiting: Waiting) -> None:
-        if not any(ask.children for ask in self._asks):
+        if not self._asks or pausing.is_set():
             raise waiting
         if not self.is_ready():
             raise self._read(lambda log: endings.waiting(self._root, log))

@@ -88,7 +88,10 @@ def start_now(request: Request, lease: Lease) -> Run | Finished:
         is_edited = state.shape == "graph" and state.head > max(state.asked.values(), default=0)
         is_parked = state.status == "waiting" and state.asked and not is_edited
         # One that waits for children is replayed, to learn their handlers.
-        has_children = is_parked and any(ask.children for ask in family.open_waits(log))
+        has_children = is_parked and any(
+            ask.children or family.children_of(log, this_round=True)
+            for ask in family.open_waits(log)
+        )
         if is_parked and not has_children and not is_due(state, clock.now()):
             raise endings.waiting(root, log)
         return None
