@@ -158,3 +158,50 @@ def test_finishing_what_a_killed_process_began_is_itself_safe_to_cut(bench, name
         cut()
         for image in images:
             test.check(image, after, [], returned=False)
+
+
+def in_a_snapshot(disk):
+    store = castore.Store("disk/store")
+    store.thread("t").save({"n": 1})
+    store._root.dir.link("threads/t/manifest.jsonl", store._root.dir, "../../snapshot")
+    disk.sync_everything()
+    return store
+
+
+def test_leaving_a_snapshots_manifest_loses_nothing_wherever_it_is_cut(disk):
+    store = in_a_snapshot(disk)
+    for root in cuts_during(disk, lambda: store.thread("t").save({"n": 2})):
+        assert castore.Store(root).thread("t").load(at=1) == {"n": 1}
+        assert b'"op":2' not in (root / "../snapshot").read_bytes()
+
+
+def test_a_writer_does_not_lean_on_a_copy_that_a_killed_one_never_synced(disk):
+    store, calls = in_a_snapshot(disk), []
+    disk.before = lambda call, _: disk.kill() if "rename" in calls else calls.append(call)
+    with pytest.raises(faulty.Killed):
+        store.thread("t").save({"n": 2})
+    disk.before, disk.dead = (lambda *_: None), False
+    castore.Store("disk/store").thread("t").save({"n": 3})
+    faulty.write_image(disk.image(), "image")
+    assert castore.Store("image/store").thread("t").load() == {"n": 3}
+
+
+def test_a_cut_is_no_loss_in_a_store_that_has_no_marks_yet(disk):
+    store = castore.Store("disk/store")
+    store._root.dir.remove("born")
+    disk.sync_everything()
+    for root in cuts_during(disk, lambda: (store.thread("t").save({}), store.beat())):
+        assert damage(castore.Store(root)) == []
+    assert {"store/bonds/born/complete", "store/bonds/born/t.mark"} <= {
+        path for path, _, _ in disk.image()
+    }
+
+
+def test_a_lost_thread_that_was_given_up_does_not_come_back(disk):
+    store = castore.Store("disk/store")
+    store.thread("t").save({})
+    store._root.dir.remove("checkpoints/00000001/t")
+    disk.sync_everything()
+    store.thread("t").delete()
+    faulty.write_image(disk.image(), "image")
+    assert not castore.Store("image/store").thread("t").exists

@@ -46,6 +46,13 @@ def has_trace(root: Root, impulse: str) -> bool:
     return bool(folders(root, impulse))
 
 
+def suspects(root: Root) -> set[str]:
+    """The threads that listings show with no name or no folder. Only a lookup can be sure."""
+    named, marked = survey.named(root), births.impulses(root.dir)
+    placed = {place.impulse for place in survey.places(root, history=True)}
+    return set(filter(layout.is_impulse, (named | marked) - (named & placed)))
+
+
 def _is_under_way(root: Root, impulse: str, *purposes: str) -> bool:
     entries = root.dir.names(layout.TEMP, fresh=True)
     return any(layout.owner_of(each) == impulse and each.endswith(purposes) for each in entries)
