@@ -61,6 +61,8 @@ class Prepared:
             state = log.state
             if (state.job, state.queue) != ((seen.job, seen.queue) if seen else (0, {})):
                 return None
+            if seq in state.queue:  # the counter has been rebuilt, so draw again
+                return None
             job = replace(self.job, seq=log.header.seq if seq is None else seq)
             if self._hold:
                 status.mark(job, state, "stage on hold")
