@@ -7,7 +7,7 @@ from functools import partial
 import castore
 from castore.threads import catalog, listing
 from castore.threads.query import Query
-from tools.benchmarks.harness import benchmark, prose, timed
+from tools.benchmarks.harness import TEXT, benchmark, timed
 from tools.benchmarks.scale import unsynced
 
 SIZES = (10_000, 100_000)
@@ -77,7 +77,7 @@ def opener(name, stack):
 
 
 def value(n):
-    return {"text": prose(n * 200, 150 + n % 100), "kind": n % 10}
+    return {"text": TEXT[(start := n * 200 % 400_000) : start + 150 + n % 100], "kind": n % 10}
 
 
 @benchmark

@@ -37,8 +37,14 @@ class AwaitedStore(CastoreStore):
         return self.sweeping.stop_ttl_sweeper()
 
 
+def as_sqlite_reads_them(ttl=None, index=None):
+    """BaseStore says that a read renews an item by default, as castore does and SQLite doesn't."""
+    return {"ttl": {"refresh_on_read": False, **(ttl or {})}, "index": index}
+
+
 @contextmanager
 def opened(_, **options):
+    options = as_sqlite_reads_them(**options)
     with tempfile.TemporaryDirectory() as folder, CastoreStore(folder, **options) as store:
         yield store
 
@@ -46,7 +52,7 @@ def opened(_, **options):
 @asynccontextmanager
 async def aopened(_, **options):
     with tempfile.TemporaryDirectory() as folder:
-        yield AwaitedStore(folder, **options)
+        yield AwaitedStore(folder, **as_sqlite_reads_them(**options))
 
 
 SqliteStore.from_conn_string = staticmethod(opened)

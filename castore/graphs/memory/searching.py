@@ -1,7 +1,9 @@
 """Searching items, a shard at a time, and listing namespaces."""
 
 import heapq
+import sys
 from collections import Counter
+from itertools import islice
 from operator import attrgetter
 from typing import NamedTuple
 
@@ -33,13 +35,17 @@ def search(
 ) -> list[Hit]:
     """The newest first, or with a query's vector, the nearest."""
     best: list[tuple[float, Item]] = []
+    most = min(offset + limit, sys.maxsize)
     for shard in shards.under(root, start):
         now = clock.now()
         items = [item for item in shard.items.values() if item.is_live(now)]
-        if test:
-            items = [item for item in items if _fits(root, item, test)]
-        best += _scored(root, items, query) if query else [(0.0, item) for item in items]
-        best = heapq.nlargest(offset + limit, best, _rank)
+        items.sort(key=_age, reverse=True)
+        fitting = (item for item in items if not test or _fits(root, item, test))
+        if query:
+            best += _scored(root, list(fitting), query)
+        else:
+            best += [(0.0, item) for item in islice(fitting, most)]
+        best = heapq.nlargest(most, best, lambda scored: (scored[0], _age(scored[1])))
     hits: dict[tuple[Namespace, str], Hit] = {}
     for score, item in best[offset:]:
         found = shards.value_of(root, item)
@@ -49,11 +55,7 @@ def search(
 
 
 _where = attrgetter("address.namespace", "key")
-
-
-def _rank(scored: tuple[float, Item]) -> tuple[float, float, int, str, Namespace]:
-    score, item = scored
-    return score, item.updated, item.at, item.key, item.address.namespace
+_age = attrgetter("updated", "at", "key", "address")
 
 
 def _fits(root: Root, item: Item, test: Test) -> bool:
