@@ -29,7 +29,11 @@ def _marks(impulse: str, labels: Labels) -> set[Place]:
 
 def add(root: Root, impulse: str, labels: Labels, had: Labels | None = None) -> None:
     """Mark a thread for labels that it is about to get, holding its name's or manifest's lock."""
-    new = sorted(_marks(impulse, labels) - _marks(impulse, had or {}))
+    wanted, old = _marks(impulse, labels), _marks(impulse, had or {})
+    for mark in old - wanted:  # a note for `forget`, which a beat calls if the writer does not
+        with suppress(FileExistsError, FileNotFoundError):
+            root.dir.open(layout.unwanted(mark), fs.NEW).close()
+    new = sorted(wanted - old)
     if new and root.dir.network and root.dir.probe(bin := layout.unmarked(impulse)):
         root.dir.remove(bin)  # see `_remove`
     for mark in new:
@@ -57,15 +61,12 @@ def _remove(root: Root, mark: Place) -> None:
         root.dir.remove(layout.unmarked(mark.impulse))
     else:
         root.dir.unlink(mark.path)
-    if not root.dir.rmdir(mark.parent):
-        with suppress(FileNotFoundError):
-            root.dir.sync(mark.parent)
-    else:
-        root.dir.sync(layout.LABELS)
+    with suppress(FileNotFoundError):
+        root.dir.sync(layout.LABELS if root.dir.rmdir(mark.parent) else mark.parent)
 
 
 def forget(root: Root, impulse: str, labels: Labels | None = None) -> None:
-    """Remove a thread's marks for those labels, or for any, unless it has them now."""
+    """Remove a thread's marks for labels that it has lost: the given and noted, or else all."""
     locks.require(root.bonds, locks.Rank.NAME)
     if labels is None:
         every = (Place(layout.LABELS, n, impulse) for n in survey.beats(root, layout.LABELS))
@@ -75,10 +76,15 @@ def forget(root: Root, impulse: str, labels: Labels | None = None) -> None:
 
 
 def _drop(root: Root, impulse: str, marks: set[Place]) -> None:
-    found = names.resolve(root, impulse) if marks else None
+    entries = (entry for entry in root.dir.names(layout.TEMP) if layout.owner_of(entry) == impulse)
+    noted = set(filter(None, map(layout.unwanted_mark, entries)))
+    found = names.resolve(root, impulse) if marks or noted else None
     with found[1].shared if found else nullcontext():
-        for mark in sorted(marks - _marks(impulse, found[1].state.labels if found else {})):
-            _remove(root, mark)
+        for mark in sorted(marks | noted):
+            if mark not in _marks(impulse, found[1].state.labels if found else {}):
+                _remove(root, mark)
+        for mark in noted:
+            root.dir.unlink(layout.unwanted(mark))
 
 
 def _listed(root: Root, folder: Place) -> set[str]:

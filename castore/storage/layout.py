@@ -158,6 +158,16 @@ def label_mark(key: str, value: str, impulse: str) -> Place:
     return Place(LABELS, int.from_bytes(digest, "big"), impulse)
 
 
+def unwanted(mark: Place) -> str:
+    """A note that the mark may be one too many."""
+    return f"{TEMP}/{mark.impulse}={mark.beat}.label"
+
+
+def unwanted_mark(entry: str) -> Place | None:
+    noted = re.fullmatch(r"(.+)=([0-9]{1,18})\.label", entry)
+    return Place(LABELS, int(noted[2]), noted[1]) if noted else None
+
+
 def unmarked(impulse: str) -> str:
     return f"{TEMP}/{impulse}=unmarked"
 

@@ -6,11 +6,11 @@ from uuid import UUID
 
 from castore.errors import Error, UsageError
 from castore.schema.common import Label
-from castore.storage import access, label_index, layout
+from castore.storage import access, label_index
 from castore.storage.log.commit import Unborn, commit
-from castore.storage.log.manifest import Log
+from castore.storage.log.manifest import Draft, Log
 from castore.storage.root import Root
-from castore.system import fs, shelter
+from castore.system import shelter
 from castore.text import is_utf8
 
 LABELS_MAX = 64
@@ -80,22 +80,14 @@ def apply(root: Root, log: Log, changes: Changes) -> None:
             _check_count(labels, f"thread {log.name!r} would have")
         return None if labels == log.state.labels else Label(labels)
 
-    if decide(log) is None:
-        return
-    dropped = {key: old for key, old in log.state.labels.items() if changes.get(key, old) != old}
-    if not dropped:
-        commit(root, log, decide)
-        return
-    note = layout.temp(log.impulse, "label")  # so that a beat removes the marks if this dies
-    with suppress(FileNotFoundError):
-        root.dir.open(note, fs.NEW).close()
-    commit(root, log, decide)
-    with suppress(Error, OSError):  # the labels are changed, so the caller must not think not
-        _forget(root, log.impulse, dropped)
-        root.dir.unlink(note)
+    had = log.state.labels
+    record = decide(log) and commit(root, log, decide)
+    if record and not had.items() <= record.labels.items() and not isinstance(log, Draft):
+        with suppress(Error):  # the labels are changed, so the caller must not think they aren't
+            access.retrying(root, log.name, lambda: _forget(root, log.impulse))
 
 
 @shelter.sheltered
-def _forget(root: Root, impulse: str, labels: Mapping[str, str]) -> None:
+def _forget(root: Root, impulse: str) -> None:
     with root.name_lock(impulse):
-        access.retrying(root, impulse, lambda: label_index.forget(root, impulse, labels))
+        label_index.forget(root, impulse, {})

@@ -55,19 +55,20 @@ def measure(root: Root, names: Sequence[str] | None, rules: pruning.Rules) -> Re
 
     def look(log: Log) -> tuple[Usage, list[_File], list[_File]]:
         blobs = _blobs(root, log.folder, log.blobs)
-        rest = (log.folder.stat(name) for name in log.folder.names() if not layout.is_blobs(name))
+        rest = (log.folder.stat(each) for each in log.folder.names() if not layout.is_blobs(each))
         listed = sum(map(is_listed, log.records()))
-        usage = Usage(log.name, listed, sum(each.st_size for each in rest if each))
+        name, is_own = log.name.removeprefix(layout.OWN), layout.is_own(log.name)
+        usage = Usage(name, listed, sum(each.st_size for each in rest if each))
         kept: Iterable[Record] = log.records()
-        if planned.get(log.name) == "delete":
+        if planned.get(name) == "delete":
             kept, usage.reclaimable = (), usage.own
-        elif planned.get(log.name) == "trim" and rules.keep_last:
+        elif planned.get(name) == "trim" and rules.keep_last and not is_own:
             kept = list(retention.keep_last(log, rules.keep_last).records)
             stays = {0, *(record.at for record in kept)}
             gone = (record for record in log.records() if record.at not in stays)
             usage.reclaimable = sum(len(log.text_at(record.at)) + 1 for record in gone)
         unused = blobs.keys() - _needed(log, kept) if blobs else ()
-        return usage, list(blobs.values()), [blobs[name] for name in unused]
+        return usage, list(blobs.values()), [blobs[each] for each in unused]
 
     with root.explained():
         impulses = survey.impulses(root) if names is None else map(layout.impulse_of, names)

@@ -318,6 +318,7 @@ def test_show(memory, cli):
     assert (row["key"], row["value"]) == ("food", {"text": "\x1b[2Jtea"})
     assert "show --memory" in cli("show", "--memory", "user", code=1).stderr
     cli("show", code=2)
+    assert "memory/users.bob" in [row["thread"] for row in rows(cli("du", "--json"))]
 
 
 @pytest.mark.parametrize("change", ["put", "erase"])

@@ -114,6 +114,14 @@ def test_options_label_children_and_a_restart_keeps_later_changes(store):
     assert child.info().parent == "p"
 
 
+def test_a_schedule_labels_each_firing(store, clock):
+    store.schedule("hourly", castore.options(ok, labels={"team": "ops"}), every="1h")
+    for _ in range(2):
+        clock.advance(3600)
+        store.beat([ok])
+    assert len(store.threads(labels={"team": "ops"}, status="done")) == 2
+
+
 def test_numbers_uuids_enums_and_any_text_are_labels(store):
     id, plan = uuid.uuid4(), enum.Enum("Plan", {"PRO": "pro"}, type=str).PRO
     odd = {"a/../b": "x=y/\n\0", "空": ""}
