@@ -73,10 +73,13 @@ class Lease:
 
     def _is_in(self, log: Log) -> bool:
         """False if a copy has been put in the folder's place: its lock file is another file."""
-        if log.folder is not self._folder() and self.active:
+        if (
+            log.folder is not self._folder()
+            and (file := self._files.get("lock", fs.CLOSED)).fd >= 0
+        ):
             there = log.folder.stat(layout.claim(log.state.epoch))
             is_known = there or not log.folder.network  # NFS remembers a missing name
-            if is_known and fs.identity(there) != fs.identity(self._files["lock"].stat()):
+            if is_known and fs.identity(there) != fs.identity(file.stat()):
                 return False
             self._folder = weakref.ref(log.folder)
         return True

@@ -6,6 +6,7 @@ from castore.errors import Damaged, NotAStore
 from castore.storage import births, layout
 from castore.storage.layout import Place
 from castore.storage.root import Root
+from castore.storage.tree import duplicates
 
 
 def beats(root: Root, area: str) -> list[int]:
@@ -35,7 +36,7 @@ def named(root: Root) -> set[str]:
 
 def _require_empty(root: Root) -> None:
     require_store(root)
-    lived = any(root.dir.names(place.path) for place in places(root, history=True))
+    lived = any(duplicates.rank(root, place) for place in places(root, history=True))
     if lived and not named(root):  # which a first thread may have got meanwhile
         raise Damaged(
             f"the store at {root.path} has threads, but no name leads to any of them; a copy may "
