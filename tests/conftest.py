@@ -53,6 +53,7 @@ class FakeClock:
 def clock(monkeypatch):
     fake = FakeClock()
     monkeypatch.setattr(real_clock, "now", lambda: fake.time)
+    monkeypatch.setattr(real_clock, "monotonic", lambda: fake.time)
     monkeypatch.setattr(real_clock, "sleep", fake.sleep)
     return fake
 

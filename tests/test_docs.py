@@ -20,6 +20,7 @@ from castore.storage import config
 from castore.storage.log import lines
 from tests.conftest import REPO
 from tests.helpers import python
+from tools import reference
 
 PAGES = [REPO / "README.md", *sorted((REPO / "docs").glob("*.md"))]
 BLOCK = re.compile(r"^```(python|sh|toml)\n(.*?)^```", re.M | re.S)
@@ -84,12 +85,8 @@ def test_links_lead_somewhere():
 
 
 def test_the_references_name_everything():
-    members = [
-        name for cls in (castore.Store, castore.Thread) for name in vars(cls) if name[0] != "_"
-    ]
-    assert [
-        n for n in [*castore.__all__, *members] if not re.search(rf"`{n}\b", page("api.md"))
-    ] == []
+    assert page("api.md") == reference.render(), "run `python -m tools.reference`"
+    assert [n for n in castore.__all__ if not re.search(rf"`{n}`", page("api.md"))] == []
     assert [key for key in config._READERS if f"`{key}`" not in page("config.md")] == []
     for name in cli.list_commands(None):
         rows = "".join(

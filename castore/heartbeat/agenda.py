@@ -5,6 +5,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 
 from castore.errors import Error
+from castore.runs.lifecycle import resolutions
 from castore.schema import records as r
 from castore.storage import access, layout
 from castore.storage.layout import Place
@@ -39,7 +40,7 @@ class Entry:
 
 
 class Agenda:
-    """Keeps what it has read, so that an unchanged thread costs two `stat` calls."""
+    """Keeps what it has read, so that an unchanged thread costs three `stat` calls."""
 
     def __init__(self, root: Root) -> None:
         self._root = root
@@ -80,8 +81,9 @@ class Agenda:
             if entry.lingers or not found or (found.st_size, found.st_mtime_ns) != entry.stamp[1:]:
                 return False
             if store.network:
-                return entry.has_resolution == (layout.RESOLUTION in store.names(folder))
-            return entry.has_resolution == bool(store.stat(f"{folder}/{layout.RESOLUTION}"))
+                return entry.has_resolution == resolutions.is_among(store.names(folder))
+            usual = (f"{folder}/{layout.RESOLUTION}{suffix}" for suffix in ("", ".txt"))
+            return entry.has_resolution == any(map(store.stat, usual))
         except OSError:
             return False
 
@@ -157,7 +159,7 @@ class Agenda:
             awaits=family.awaited(root, log) if state.status == "waiting" else [],
             lingers=bool(was_ousted and job and job.lane is not None and claims.is_claimed(log)),
             settled=in_place and diagnosed and wanted[0] == folder,
-            has_resolution=layout.RESOLUTION in files,
+            has_resolution=resolutions.is_among(files),
             stamp=(manifest, log.tip.size, log.file.stat().st_mtime_ns),
         )
 

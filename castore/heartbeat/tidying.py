@@ -6,6 +6,7 @@ from typing import Literal
 import msgspec
 
 from castore.errors import Error
+from castore.graphs.memory import erasing
 from castore.heartbeat import presence
 from castore.heartbeat.agenda import Agenda, Entry
 from castore.schema import records as r
@@ -24,6 +25,8 @@ from castore.views import diagnosis
 def shelf_for(state: r.State, config: Config, now: float) -> r.Shelf:
     if state.status in r.FINISHED:
         return "history"
+    if state.erase_at is not None:  # a beat must come by to erase memory items
+        return "agenda"
     if state.status != "open":
         return "stalled" if state.status == "stalled" else "agenda"
     quiet = config.quiet_after is not None and now - state.time >= config.quiet_after
@@ -34,7 +37,7 @@ def is_untidy(entry: Entry, config: Config) -> bool:
     misplaced = (
         not entry.settled or shelf_for(entry.state, config, clock.now()) != entry.state.shelf
     )
-    return misplaced and not entry.lingers
+    return erasing.is_due(entry.state) or (misplaced and not entry.lingers)
 
 
 def shelve(root: Root, agenda: Agenda, entry: Entry) -> r.Shelf | Literal[False] | None:
@@ -66,6 +69,8 @@ def _shelve(root: Root, agenda: Agenda, entry: Entry) -> r.Shelf | None:
         return shelf
 
     def move() -> r.Shelf | None:
+        if erasing.is_due(entry.state):
+            erasing.erase(root, entry.name)
         shelf = placement.shelve(root, entry.impulse, choose, entry.places)
         _require_no_twin(root, entry.impulse, entry.places)
         return shelf

@@ -426,3 +426,10 @@ def test_run_honours_a_resolution_file(store):
     store.stage(work, "t", thread="t")
     (folder(store, "t") / "resolution").write_text('{"value": 5}')
     assert (store.run(work, "t", thread="t"), notes()) == (5, [])
+
+
+def test_a_misnamed_resolution_file_is_a_problem(store):
+    store.stage("job", thread="t")
+    with open(f"{store.root}/bonds/threads/t/resolution.txt", "w") as file:
+        file.write("paid by hand")
+    assert "resolution.txt" in store.beat().problems[0]
