@@ -157,10 +157,10 @@ class Verifier:
                 Finding(salvage.name, "damage", "thread", "its newest generation is missing")
             )
         for record in salvage.whole:
-            if isinstance(record, r.Stage):
+            if isinstance(job := record.job if isinstance(record, r.Queued) else record, r.Stage):
                 self._highest = (
                     max(self._highest[0], place.beat),
-                    max(self._highest[1], record.seq),
+                    max(self._highest[1], job.seq),
                 )
         return findings + self._check_agenda(place, salvage) + self._check_labels(salvage)
 

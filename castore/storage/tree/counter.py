@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
 from castore.errors import Damaged
-from castore.schema.records import Header, Stage
+from castore.schema.records import Header, Queued, Stage
 from castore.storage import layout
 from castore.storage.log import lines
 from castore.storage.root import Root
@@ -79,6 +79,8 @@ def highest_in_use(root: Root) -> tuple[int, int]:
             path = f"{place.path}/{layout.manifest(generation)}"
             with suppress(FileNotFoundError, Damaged), root.dir.open(path) as file:
                 for line in lines.scan(file.read, 0, file.stat().st_size):
-                    if isinstance(line.record, Header | Stage):
+                    if isinstance(line.record, Queued):
+                        seq = max(seq, line.record.job.seq)
+                    elif isinstance(line.record, Header | Stage):
                         seq = max(seq, line.record.seq)
     return beat, seq
