@@ -19,18 +19,24 @@ from castore.store import Store
 
 @click.command()
 @click.argument("folder", required=False, type=click.Path(exists=True, file_okay=False))
+@click.option("--samples", is_flag=True, help="Instead, leave threads of every kind to look at.")
 @common.json_option
-def demo(folder: str | None, as_json: bool) -> None:
+def demo(folder: str | None, samples: bool, as_json: bool) -> None:
     """Kill a real pipeline part-way, resume it, and compare.
 
     It indexes the words in FOLDER, by default Python's standard library. The store is
     ./castore-demo, unless -C names one.
     """
+    where = common.given_root() or "castore-demo"
+    if samples and folder:
+        raise UsageError("--samples takes no folder", hint="name the store with -C ROOT")
+    if samples:
+        _leave_samples(where, as_json)
+        return
     folder = os.path.abspath(folder or sysconfig.get_path("stdlib"))
     files = len(pipeline.find_files(folder))
     if not files:
         raise UsageError(f"{folder} holds no files to index", hint="name a folder with some text")
-    where = common.given_root() or "castore-demo"
     store = Store(where)
     names = (f"index-{n}" if n > 1 else "index" for n in count(1))
     name = next(
@@ -76,6 +82,7 @@ def demo(folder: str | None, as_json: bool) -> None:
         f"show {name} --at 3",
         "verify",
         "report",
+        "demo --samples",
     ):
         tell(f"  {output.program(where)} {command}")
     if as_json:
@@ -92,6 +99,19 @@ def demo(folder: str | None, as_json: bool) -> None:
         )
     if not same:
         raise Error("the two results differ", hint=f"did a file in {folder} change meanwhile?")
+
+
+def _leave_samples(where: str, as_json: bool) -> None:
+    from castore.demo import samples
+
+    samples.fill(store := Store(where))
+    threads = len(store.threads())
+    if as_json:
+        output.say_json({"root": store.root, "threads": threads, "app": samples.APP})
+        return
+    output.say(output.paint(f"{where} has {threads} threads of a made-up shop. Try next:"))
+    for command in ("ui", "status", f"daemon --app {samples.APP}"):
+        output.say(output.paint(f"  {output.program(where)} {command}"))
 
 
 def _run(store: Store, thread: str, folder: str, kill_at: int = 0) -> tuple[int, float]:

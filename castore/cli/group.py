@@ -37,6 +37,7 @@ SECTIONS = {
         "diff": "show",
         "cat": "show",
         "report": "report",
+        "ui": "ui",
     },
     "Intervene": {
         **dict.fromkeys(["answer", "send", "retry", "resolve", "cancel"], "intervene"),

@@ -17,14 +17,12 @@ from castore.storage.log.manifest import Log
 from castore.storage.root import Root
 from castore.system import clock
 from castore.text import shorten
-from castore.values import inert
-from castore.views import rendering, timing
-from castore.views.events import Event, events
+from castore.views import timing
+from castore.views.events import Event, events, value_of
 
 _POLL_S = 0.2
 _DEPTH_MAX = 50
 _KIND_COLOURS = {"fail": "red", "stall": "red", "done": "green", "resolve": "green"}
-_VALUE_MAX_BYTES = 64 * 1024
 
 Row = tuple[Event, str]
 
@@ -113,21 +111,7 @@ def _rows(found: Log, records: Iterable[r.Record], as_json: bool) -> Iterator[Ro
     """Each event, with its value if it has just one and that is small."""
     reader = Reader(found)
     for record, event in events(found, records):
-        shown = ""
-        for key in (
-            ("result", "question", "value")
-            if isinstance(record, r.Call | r.Done | r.Resolve | r.Message)
-            else ()
-        ):
-            if key in record.values and not as_json and event.child is None:
-                stored = reader.locate(record, key)
-                small = stored.size <= _VALUE_MAX_BYTES
-                shown = (
-                    rendering.compact(inert.view(reader, stored), 100)
-                    if small
-                    else units.show_size(stored.size)
-                )
-        yield event, shown
+        yield event, "" if as_json else value_of(reader, record)
 
 
 def _print(rows: Iterable[Row], oneline: bool, as_json: bool, paged: bool = False) -> None:

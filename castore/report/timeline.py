@@ -1,8 +1,7 @@
 """One thread's section of the report."""
 
-from collections import Counter
 from collections.abc import Iterator, Sequence
-from itertools import islice, pairwise
+from itertools import islice
 
 from castore import units
 from castore.report.markup import Child, Markup, badge, table, tag
@@ -10,10 +9,9 @@ from castore.schema import records as r
 from castore.storage.content.reading import Reader
 from castore.storage.log.manifest import Log
 from castore.storage.root import Root
-from castore.system import clock
 from castore.threads import checkpoints
 from castore.values import inert
-from castore.views import diagnosis, rendering, timing
+from castore.views import diagnosis, rendering, timeline, timing
 from castore.views.diffing import Change
 from castore.views.events import Event, events
 
@@ -51,14 +49,8 @@ def section(root: Root, log: Log, forks: Sequence[r.Header]) -> Markup:
 
 def _strip(log: Log) -> Child:
     """The thread's life as a bar: how long it spent in each status."""
-    marks = [(each.time, each.status) for each in log.records() if each.status]
-    if marks and marks[-1][1] not in r.FINISHED:
-        marks.append((clock.now(), marks[-1][1]))
-    spans = [(state, max(0, end - start)) for (start, state), (end, _) in pairwise(marks)]
-    spans = [span for span in spans if span[0] not in r.FINISHED][-_SPANS_MAX:]
-    totals: Counter[str] = Counter()
-    for state, length_s in spans:
-        totals[state] += length_s  # type: ignore[assignment]
+    spans = timeline.life(log, _SPANS_MAX)
+    totals = timeline.totals(spans)
     whole_s = sum(totals.values()) or 1
     bars = (
         tag(

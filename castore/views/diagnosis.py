@@ -1,7 +1,9 @@
 """What a thread is doing, why, and the command that moves it on."""
 
+import re
 from dataclasses import dataclass, field
 from datetime import datetime
+from fnmatch import fnmatchcase
 from functools import partial
 
 from castore import units
@@ -47,6 +49,7 @@ class ThreadInfo:
     priority: int = 0
     unread: dict[str, int] = field(default_factory=dict)
     commands: list[Command] = field(default_factory=list)  # `fix` as data
+    labels: dict[str, str] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -82,6 +85,7 @@ def info(root: Root, log: Log, depth: int = 0) -> ThreadInfo:
         parent=job.parent if job else None,
         priority=job.priority if job else 0,
         unread=dict(state.unread),
+        labels=dict(state.labels),
         fix=fix(found.commands),
         **vars(found),
     )
@@ -204,6 +208,13 @@ def _payload(log: Log, ask: r.Ask) -> str:
     stored = (reader := Reader(log)).locate(ask, "question")
     view = inert.view(reader, stored) if stored.size <= _PAYLOAD_MAX_BYTES else "…"
     return "" if view is None else f": {rendering.compact(view)}"
+
+
+def has_cause(cause: str, wanted: str) -> bool:
+    """A part of it, or with `*`, all of it. Errors are full of brackets, so those are plain."""
+    if "*" not in wanted:
+        return wanted in cause
+    return bool(cause) and fnmatchcase(cause, re.sub(r"[?[]", r"[\g<0>]", wanted))
 
 
 def open_asks(log: Log) -> list[r.Ask]:

@@ -11,9 +11,11 @@ from castore.graphs.kind import keys_of
 from castore.schema import records as r
 from castore.schema.plain import Metric
 from castore.schema.records import Record
+from castore.storage.content.reading import Reader
 from castore.storage.log.manifest import Log
 from castore.text import count
 from castore.threads import checkpoints, kind, ranking
+from castore.views import rendering
 
 
 @dataclass(frozen=True)
@@ -66,6 +68,16 @@ def events(log: Log, records: Iterable[Record]) -> Iterator[tuple[Record, Event]
                 rank=ranks.get(record.op) if own else None,
             )
             yield record, event
+
+
+def value_of(reader: Reader, record: Record) -> str:
+    """The one value of a call, a message or an ending, in short."""
+    has_one = isinstance(record, r.Call | r.Done | r.Resolve | r.Message)
+    if not has_one or (isinstance(record, r.Step) and record.child is not None):
+        return ""
+    keys = [key for key in ("result", "question", "value") if key in record.values]
+    views = (rendering.glimpse(reader, reader.locate(record, key)) for key in keys[-1:])
+    return "".join(rendering.compact(view, 100) for view in views)
 
 
 def _fork(origin: r.Origin) -> str:

@@ -77,10 +77,12 @@ def health(root: Root, agenda: Agenda | None = None, *, causes: bool = True) -> 
         )
 
 
-def _oldest(root: Root, entries: list[Entry]) -> Oldest | None:
-    def since(entry: Entry) -> float:
-        return max(entry.state.since or entry.state.time, entry.state.due or 0)
+def since(entry: Entry) -> float:
+    """When it took its status, or became due if that is later."""
+    return max(entry.state.since or entry.state.time, entry.state.due or 0)
 
+
+def _oldest(root: Root, entries: list[Entry]) -> Oldest | None:
     entry = min(entries, key=since, default=None)
     if entry is None or (age_s := round(clock.now() - since(entry), 3)) < 0:
         return None

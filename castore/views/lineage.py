@@ -3,7 +3,9 @@
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from datetime import datetime
 
+from castore import units
 from castore.errors import Damaged
 from castore.storage import access, layout
 from castore.storage.log.manifest import Log
@@ -19,21 +21,26 @@ class Branch:
     status: str
     path: str = ""
     children: "list[Branch]" = field(default_factory=list)
+    updated: datetime | None = None
 
 
 def children(root: Root, log: Log, depth: int = 0) -> list[Branch]:
-    def look(child: Log) -> Branch:
-        below = children(root, child, depth + 1)
-        return Branch(child.name, claims.status_of(child), child.state.path, below)
-
-    def branch(name: str) -> Branch:
-        try:
-            return access.visit(root, layout.impulse_of(name), look) or Branch(name, family.MISSING)
-        except Damaged:
-            return Branch(name, "damaged")
-
     is_parent = log.state.shape == "run" and depth < _DEPTH_MAX
-    return list(map(branch, family.children_of(log))) if is_parent else []
+    return [branch(root, name, depth + 1) for name in family.children_of(log)] if is_parent else []
+
+
+def branch(root: Root, name: str, depth: int | None) -> Branch:
+    """With no `depth`, its own children are left out."""
+
+    def look(log: Log) -> Branch:
+        below = [] if depth is None else children(root, log, depth)
+        updated = units.moment(log.state.time)
+        return Branch(log.name, claims.status_of(log), log.state.path, below, updated)
+
+    try:
+        return access.visit(root, layout.impulse_of(name), look) or Branch(name, family.MISSING)
+    except Damaged:
+        return Branch(name, "damaged")
 
 
 def rows(branches: list[Branch], most: int, indent: str = "") -> Iterator[tuple[str, Branch | str]]:

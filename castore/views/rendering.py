@@ -8,11 +8,13 @@ from os.path import commonprefix
 from typing import Any
 
 from castore import units
+from castore.storage.content.reading import Reader, Stored
 from castore.text import shorten
 from castore.values import inert
 from castore.views.diffing import Change
 
 _MESSAGES = "langchain_core.messages."
+_GLIMPSE_BYTES = 64 * 1024
 
 
 def compact(view: Any, limit: int = 200) -> str:
@@ -23,6 +25,12 @@ def compact(view: Any, limit: int = 200) -> str:
         if len(text) > limit:
             break
     return shorten(text, limit)
+
+
+def glimpse(reader: Reader, stored: Stored, most_bytes: int = _GLIMPSE_BYTES) -> Any:
+    """A value's view; or if it is large, one that reads as its size."""
+    is_small = stored.size <= most_bytes
+    return inert.view(reader, stored) if is_small else {"$": units.show_size(stored.size)}
 
 
 def lines(view: Any, limit: int, most: int) -> Iterator[str]:
@@ -113,8 +121,15 @@ def change_line(change: Change, limit: int) -> str:
     if change.change != "changed":
         sign, view = ("+", change.new) if change.change == "added" else ("-", change.old)
         return f"{sign} {change.path}: {compact(view, limit)}"
+    path, _, old, new = from_difference(change)
+    return f"~ {path}: {compact(old, limit)} → {compact(new, limit)}"
+
+
+def from_difference(change: Change) -> Change:
+    """Two long texts from just before where they first differ."""
     old, new = change.old, change.new
-    if isinstance(old, str) and isinstance(new, str):  # long texts are shown from where they differ
+    if isinstance(old, str) and isinstance(new, str):
         skip = len(commonprefix([old, new])) - 20  # noqa: RUF071 - texts, not paths
-        old, new = (f"…{old[skip:]}", f"…{new[skip:]}") if skip > 20 else (old, new)
-    return f"~ {change.path}: {compact(old, limit)} → {compact(new, limit)}"
+        if skip > 20:
+            return change._replace(old=f"…{old[skip:]}", new=f"…{new[skip:]}")
+    return change

@@ -9,6 +9,7 @@ from datetime import datetime
 from typing import Literal, get_args
 
 from castore.views.commands import Command
+from castore.views.diagnosis import has_cause
 
 Kind = Literal["stall", "question", "message", "blocked"]
 
@@ -134,18 +135,12 @@ def _command(group: Group, neighbours: list[Stuck]) -> Command | None:
     if group.kind != "stall" or first.verb not in ("retry", "cancel") or not all(alike):
         return None
     chosen: dict[str, str | bool] = {"status": group.status, "path": glob.escape(group.path)}
-    if sum(has_cause(each.cause, group.cause) for each in neighbours) != len(group.members):
+    is_cut = "*" in group.cause and any(each.cause != _headline(each) for each in group.members)
+    cause = f"{group.cause.rstrip('*')}*" if is_cut else group.cause
+    fitting = {each.thread for each in neighbours if has_cause(each.cause, cause)}
+    if not cause or fitting != {each.thread for each in group.members}:
         return None
-    return replace(first, thread=None, options=chosen | {"cause": group.cause} | first.options)
-
-
-def has_cause(cause: str, wanted: str) -> bool:
-    at = 0
-    for part in wanted.split("*"):
-        if (at := cause.find(part, at)) < 0:
-            return False
-        at += len(part)
-    return True
+    return replace(first, thread=None, options=chosen | {"cause": cause} | first.options)
 
 
 def tally(groups: Iterable[Group]) -> str:

@@ -1,0 +1,133 @@
+"""Fills a store with something of every kind to look at, by running the shop's handlers."""
+
+import math
+import random
+from contextlib import suppress
+from itertools import count
+from pathlib import Path
+from typing import Any
+
+import castore
+from castore.demo import shop
+from castore.errors import Conflict
+from castore.store import Store
+from castore.thread import Thread
+
+APP = shop.__name__
+_MARK = "order-1001"
+_BASKETS = (["assam", "sencha"], ["oolong"], ["teapot", "assam", "oolong"], ["sencha"])
+
+
+def fill(store: Store) -> None:
+    if store.thread(_MARK).exists:
+        raise Conflict(
+            f"the store at {store.root} has the samples already",
+            hint="name another with -C ROOT, or look at these with `castore ui`",
+        )
+    store.stage("invoices/export", "march", thread="invoices-march")
+    store.beat([shop])  # which has no handler for that path
+    _orders(store)
+    _waits(store)
+    _training(store)
+    _chat(store)
+    store.thread("recipes").save_files(Path(shop.__file__), pin="v1")
+    store.beat()
+    store.schedule("sales-report", shop.sales_report, args=[0.25], every="1min").trigger()
+    store.schedule("restock", shop.remind, args=[1], cron="30 6 * * MON-FRI")
+    store.schedule("newsletter", shop.remind, args=[0], cron="0 9 1 * *").pause()
+
+
+def _attempt(store: Store, name: str, handler: Any, *args: object) -> Thread:
+    """However it ends is the sample."""
+    with suppress(castore.Waiting, castore.Abort, castore.Held, ConnectionError, KeyError):
+        store.run(handler, *args, thread=name)
+    return store.thread(name)
+
+
+def _orders(store: Store) -> None:
+    numbers = count(1001)
+
+    def order(items: list[str], region: str, attempts: int = 1) -> Thread:
+        name = f"order-{next(numbers)}"
+        store.thread(name).label(region=region)
+        for _ in range(attempts):
+            _attempt(store, name, shop.ship, name, items, region)
+        return store.thread(name)
+
+    def go_on(thread: Thread, items: list[str], region: str) -> None:
+        _attempt(store, thread.name, shop.ship, thread.name, items, region)
+
+    for items in _BASKETS * 2:
+        order(items, "north" if len(items) > 1 else "south")
+    stalled = [order(items, "islands", attempts=2) for items in _BASKETS * 2]
+    stalled[0].resolve({"parcel": "by hand"}, by="on-call", why="took it to the ferry myself")
+    stalled[1].cancel(by="support", why="the customer changed their mind")
+    order(["oolong"], "islands")
+    for _ in range(2):
+        order(["matcha"], "north", attempts=2)
+    for items, region, decision in (
+        (["samovar", "assam", "sencha"], "islands", True),
+        (["samovar", "samovar"], "south", False),
+    ):
+        thread = order(items, region)
+        thread.answer("approve", decision, by="finance")
+        go_on(thread, items, region)
+    for items in _BASKETS:
+        order(["samovar", *items], "north")
+    _attempt(store, "wholesale-7", shop.wholesale, "wholesale-7", ["north", "south", "islands"])
+    store.stage(shop.remind, 0, thread=f"{stalled[2].name}-survey", after=stalled[2])
+
+
+def _waits(store: Store) -> None:
+    _attempt(store, "refund-1003", shop.refund, "order-1003")
+    _attempt(store, "payout-darjeeling", shop.pay, "Darjeeling Estates", ["assam"] * 3)
+    _attempt(store, "reminder-1002", shop.remind, 3)
+    _attempt(store, "report-week-12", shop.sales_report, 0.001)
+    store.stage(shop.sales_report, 0.1, thread="report-week-13", hold=True)
+    for region in ("north", "south"):
+        store.stage(shop.ship, f"samples-{region}", ["assam"], region, thread=f"samples-{region}")
+
+
+def _training(store: Store) -> None:
+    """Logistic regression on made-up points, by gradient descent."""
+    noise, rate, weights = random.Random(7), 0.08, [0.0, 0.0, 0.0]
+    points = [[noise.gauss(0, 1), noise.gauss(0, 1), 1.0] for _ in range(400)]
+    data = [(x, 2 * x[0] - x[1] + noise.gauss(0.3, 0.6) > 0) for x in points]
+    thread = store.thread("demand-model", keep_last=100, keep_best=castore.Best("loss"))
+
+    def chance(x: list[float]) -> float:
+        return 1 / (1 + math.exp(-sum(w * each for w, each in zip(weights, x, strict=True))))
+
+    for epoch in range(1, 31):
+        for x, y in noise.sample(data[:300], 12):
+            slope = rate * (chance(x) - y)
+            weights = [w - slope * each for w, each in zip(weights, x, strict=True)]
+        right = [chance(x) if y else 1 - chance(x) for x, y in data[300:]]
+        loss, accuracy = -sum(map(math.log, right)) / 100, sum(p > 0.5 for p in right) / 100
+        config = {"lr": rate, "batch": 12, "features": ["price", "weather", "bias"], "seed": 7}
+        thread.save(
+            {"epoch": epoch, "weights": weights, "config": config},
+            metrics={"epoch": epoch, "loss": loss, "accuracy": accuracy},
+            pin="warm" if epoch == 10 else None,
+        )
+    thread.fork("demand-model-b", "warm", {"weights": [1.0, -0.5, 0.0]}, "start from a guess")
+
+
+def _chat(store: Store) -> None:
+    call = {"function": {"name": "find_order", "arguments": {"order": "order-1011"}}}
+    turns: list[dict[str, Any]] = [
+        {"role": "system", "content": "You answer for a tea shop. Be brief."},
+        {"role": "user", "content": "Where is order 1011? It should have come yesterday."},
+        {"role": "assistant", "content": "Let me look.", "tool_calls": [call]},
+        {"role": "tool", "name": "find_order", "content": "paid, packed, no courier booked"},
+        {
+            "role": "assistant",
+            "content": "It is paid for and packed, but our courier for the islands is not "
+            "answering. It will leave as soon as they do, and you won't be charged again.",
+        },
+        {"role": "user", "content": "Thank you. Could you add a tin of sencha?"},
+    ]
+    thread = store.thread("support-chat-88")
+    thread.label(channel="web")
+    for end in range(2, len(turns) + 1):
+        thread.save({"messages": turns[:end]})

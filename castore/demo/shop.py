@@ -1,0 +1,99 @@
+"""A made-up tea shop, whose handlers make the demo's samples. A daemon can go on with them."""
+
+import time
+from typing import Any
+
+import castore
+
+PRICES = {"assam": 9, "sencha": 14, "oolong": 22, "teapot": 180, "samovar": 640}
+REPORT = (
+    "Sales rose through the week, led by sencha and oolong. Two samovars went to the same café, "
+    "and both needed an approval. Orders to the islands are late: the courier's API has not "
+    "answered since the morning, and those orders will go on from their last step when it does."
+)
+
+
+def _work(seconds: float) -> int:
+    """Stand in for a call to another service. Returns the number of the run's attempt."""
+    time.sleep(seconds)
+    return castore.current_run().attempt
+
+
+@castore.step
+def quote(items: list[str]) -> dict[str, Any]:
+    _work(0.006)
+    return {"total": sum(PRICES[item] for item in items), "items": items}
+
+
+@castore.step(limit=castore.Limit("payments", concurrency=4, rate="500/s"))
+def charge(amount: int) -> str:
+    _work(0.02)
+    return f"receipt-{castore.idempotency_key()[:8]}"
+
+
+@castore.step
+def pack(item: str) -> str:
+    _work(0.002 * len(item))
+    return f"box of {item}"
+
+
+@castore.step(limit=castore.Limit("courier", concurrency=2))
+def book_courier(order: str, region: str) -> str:
+    if _work(0.012) <= 2 and region == "islands":
+        raise ConnectionError(f"the courier did not answer for {order}")
+    return f"parcel-{castore.idempotency_key()[:6]}"
+
+
+@castore.handler("orders/ship", retry=castore.Retry(attempts=2, delay="10min"))
+def ship(order: str, items: list[str], region: str) -> dict[str, Any]:
+    price = quote(items)
+    if price["total"] > 500 and not castore.ask("approve", price):
+        raise castore.Abort("the order was not approved")
+    receipt = charge(price["total"])
+    boxes = castore.map(pack, items, workers=3)
+    return {"receipt": receipt, "boxes": len(boxes), "parcel": book_courier(order, region)}
+
+
+@castore.handler("orders/wholesale")
+def wholesale(order: str, regions: list[str]) -> int:
+    parts = [castore.spawn(ship, f"{order}-{each}", ["assam", "sencha"], each) for each in regions]
+    return len(castore.gather(parts))
+
+
+@castore.handler("orders/refund")
+def refund(order: str) -> str:
+    parcel = castore.receive("returned")
+    return f"refunded {order} for {parcel}"
+
+
+@castore.step(once=True)
+def transfer(supplier: str, amount: int) -> str:
+    if _work(0.01) == 1:
+        raise ConnectionError("the bank hung up")
+    return f"paid {amount} to {supplier}"
+
+
+@castore.handler("suppliers/pay")
+def pay(supplier: str, items: list[str]) -> str:
+    return transfer(supplier, quote(items)["total"])
+
+
+@castore.handler("mail/remind")
+def remind(days: int) -> str:
+    castore.sleep(f"{days}d")
+    return "reminded"
+
+
+@castore.step
+def write_report(pause_s: float) -> str:
+    for word in REPORT.split(" "):
+        _work(pause_s)
+        castore.emit(f"{word} ")
+    return REPORT
+
+
+@castore.handler("reports/sales")
+def sales_report(pause_s: float) -> str:
+    castore.emit({"stage": "pricing", "products": len(PRICES)})
+    quote(list(PRICES))
+    return write_report(pause_s)

@@ -1,0 +1,90 @@
+"""Where to draw things. Places are percentages of a drawing's width and height."""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from itertools import accumulate, pairwise
+from typing import NamedTuple
+
+from castore.views.curves import Curve, Point
+from castore.views.timeline import Span, Spell
+
+_IDLE_SHARE = 0.2
+_SPELL_MIN = 0.01
+_TICKS = 4
+
+
+class Bar(NamedTuple):
+    left: float
+    width: float
+
+
+def strip(spells: Sequence[Spell]) -> list[Bar]:
+    """Side by side, each wide enough to be seen."""
+    least_s = _SPELL_MIN * sum(each.length_s for each in spells) or 1
+    edges = _edges([max(least_s, each.length_s) for each in spells])
+    return [Bar(left, round(right - left, 2)) for left, right in pairwise(edges)]
+
+
+def waterfall(spans: Sequence[Span]) -> list[Bar]:
+    """On one time axis, where a long wait is cut short so that the steps around it still show."""
+    steps = [each for each in spans if each.event.kind == "step" and not each.event.child]
+    times = sorted({time for each in spans for time in (each.start, each.end)})
+    idle_max_s = _IDLE_SHARE * sum(each.end - each.start for each in steps)
+    lengths = []
+    for start, end in pairwise(times):
+        is_idle = steps and not any(each.start <= start < each.end for each in steps)
+        lengths.append(min(end - start, max(idle_max_s, 0.01)) if is_idle else end - start)
+    place = dict(zip(times, _edges(lengths), strict=False))
+    return [Bar(place[s.start], round(place[s.end] - place[s.start], 2)) for s in spans]
+
+
+def _edges(lengths: Sequence[float]) -> list[float]:
+    whole = sum(lengths) or 1
+    return [round(100 * edge / whole, 2) for edge in accumulate(lengths, initial=0.0)]
+
+
+class Dot(NamedTuple):
+    left: float
+    top: float
+    point: Point
+
+
+@dataclass(frozen=True)
+class Plot:
+    """The ticks are each a place and its value."""
+
+    curve: Curve
+    dots: list[Dot]
+    x_ticks: list[tuple[float, float]]
+    y_ticks: list[tuple[float, float]]
+
+
+def plot(curve: Curve) -> Plot:
+    if not curve.points:
+        return Plot(curve, [], [], [])
+    across, x_ticks = _axis([each.x for each in curve.points], least_step=1)
+    up, y_ticks = _axis([each.y for each in curve.points], least_step=0)
+    dots = [Dot(across(each.x), round(100 - up(each.y), 2), each) for each in curve.points]
+    return Plot(curve, dots, [(across(x), x) for x in x_ticks], [(100 - up(y), y) for y in y_ticks])
+
+
+def _axis(values: list[float], least_step: int) -> tuple[Callable[[float], float], list[float]]:
+    """A value's place along it, and the round numbers to mark."""
+    low, high = (max(-1e300, min(1e300, pick(values))) for pick in (min, max))
+    margin = (high - low) / 25
+    if margin <= max(1e-300, abs(high) * 1e-12):
+        margin = max(abs(high) / 10, least_step, 1e-9)
+    low, high = low - margin, high + margin
+    rough = (high - low) / _TICKS
+    power = 10.0 ** math.floor(math.log10(rough))
+    step = max(least_step, min((power * n for n in (1, 2, 5, 10)), key=lambda s: abs(s - rough)))
+    ticks = [n * step for n in range(math.ceil(low / step), math.floor(high / step) + 1)]
+    return lambda value: round(100 * (max(low, min(high, value)) - low) / (high - low), 2), ticks
+
+
+def figure(number: float | str) -> str:
+    """A metric's value, to as many digits as a person reads."""
+    if isinstance(number, str):
+        return number
+    return f"{number:,.0f}" if 1000 <= abs(number) < 1e9 else f"{number:.4g}"

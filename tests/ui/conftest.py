@@ -1,0 +1,78 @@
+import html
+import re
+from contextlib import suppress
+
+import pytest
+from starlette.testclient import TestClient
+
+import castore
+from castore.storage.layout import impulse_of
+from castore.ui.app import make_app
+from tests.helpers import wait_for
+
+HOME, TOKEN = "http://127.0.0.1:7411", "the-token"
+ATTACK = '"\'><img src=x onerror="document.title=1"><script>x()</script></pre>{{7*7}}\u202e'
+
+
+@castore.handler("orders/ship", retry=castore.Retry(attempts=1))
+def ship(error=""):
+    if error:
+        raise ValueError(error)
+    return castore.ask("approve", {"total": 7}), castore.receive("paid")
+
+
+def run(store, thread, handler=ship, *args):
+    with suppress(ValueError, castore.Waiting, castore.Held):
+        store.run(handler, *args, thread=thread)
+    return store.thread(thread)
+
+
+def at(name, tab=""):
+    return f"/threads/{impulse_of(name)}/{tab}".removesuffix("/")
+
+
+def words(markup):
+    """What a person reads in the page proper."""
+    main = markup.partition("<main")[2].partition(">")[2].partition("</main>")[0]
+    return " ".join(html.unescape(re.sub("<[^>]*>", " ", main)).split())
+
+
+def links(markup):
+    return [html.unescape(each) for each in re.findall(r'href="(/[^"]*)"', markup)]
+
+
+class Visitor(TestClient):
+    """Someone who has opened the console's address."""
+
+    def __init__(self, store, **options):
+        super().__init__(make_app(store._root, TOKEN, **options), base_url=HOME)
+        self.get(f"/static/logo.svg?token={TOKEN}")
+
+    def page(self, address, code=200):
+        def ready():
+            response = self.get(address)
+            assert response.status_code == code, words(response.text)
+            return "fills in by itself" not in response.text and response.text
+
+        return wait_for(ready)
+
+    def read(self, address, code=200):
+        return words(self.page(address, code))
+
+    def form(self, address):
+        """The hidden and filled-in fields of a confirmation."""
+        fields = re.findall(
+            r'<input (?:type="hidden" )?name="(\w+)" value="([^"]*)"', self.page(address)
+        )
+        return {name: html.unescape(value) for name, value in fields}
+
+    def confirm(self, address, form=None, code=200, **typed):
+        data = (form or self.form(address)) | {"by": "on-call", "why": "it is time"} | typed
+        response = self.post(address.partition("?")[0], data=data, headers={"Origin": HOME})
+        assert response.status_code == code, words(response.text)
+        return words(response.text)
+
+
+@pytest.fixture
+def visitor(store):
+    return Visitor(store)

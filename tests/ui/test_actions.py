@@ -1,0 +1,130 @@
+"""Answer, send, retry, resolve, cancel and fork, through their confirmations."""
+
+import pytest
+
+import castore
+from tests.helpers import records
+from tests.ui.conftest import links, run, ship
+
+
+def signed(store, name, kind):
+    return [(each.get("by"), each.get("why")) for each in records(store, name, kind)]
+
+
+def offered(visitor, page, part):
+    return next(each for each in links(visitor.page(page)) if part in each)
+
+
+@pytest.mark.parametrize(
+    ("verb", "typed", "kind", "status"),
+    [
+        ("answer", {"choice": "no"}, "answer", "pending"),
+        ("send", {"name": "paid"}, "message", "waiting"),
+        ("retry", {}, "retry", "pending"),
+        ("resolve", {"value": "3"}, "resolve", "resolved"),
+        ("cancel", {}, "cancel", "cancelled"),
+        ("cancel", {"unwind": "on"}, "unwind", "pending"),
+    ],
+)
+def test_each_acts_on_a_group_and_records_who_and_why(store, visitor, verb, typed, kind, status):
+    threads = [run(store, name) for name in ("a", "b", "spared")]
+    form = visitor.form(f"/do/{verb}?thread=a&thread=b")
+    assert [each.status for each in threads] == ["waiting"] * 3
+    assert "2 threads" in visitor.confirm(f"/do/{verb}", form, **typed)
+    assert [each.status for each in threads] == [status, status, "waiting"]
+    for name, expected in {"a": 1, "b": 1, "spared": 0}.items():
+        assert signed(store, name, kind) == [("on-call", "it is time")] * expected
+    assert "by on-call : it is time" in visitor.read("/threads/a")
+
+
+@pytest.mark.parametrize(
+    ("choice", "typed", "value"),
+    [
+        ("yes", "left over", True),
+        ("no", "", False),
+        ("text", "7\r\nb", "7\nb"),
+        ("json", "[7]", [7]),
+    ],
+)
+def test_an_answer_and_a_message_reach_the_run(store, visitor, choice, typed, value):
+    run(store, "t")
+    visitor.confirm(offered(visitor, "/", "/do/answer"), choice=choice, value=typed)
+    run(store, "t")
+    visitor.confirm(offered(visitor, "/", "/do/send"), value='{"sum": 7}')
+    assert store.run(ship, thread="t") == (value, {"sum": 7})
+
+
+def test_a_fork_takes_a_checkpoint_and_edits(store, visitor):
+    for name in "ab":
+        for epoch in (1, 2):
+            store.thread(name).save({"epoch": epoch, "lr": 0.1})
+    visitor.confirm("/do/fork?thread=a&at=1", name="c", edits='{"lr": 0.5}')
+    assert store.thread("c").load() == {"epoch": 1, "lr": 0.5}
+    assert "labelled 'it is time', editing lr" in (said := visitor.read("/threads/c"))
+    assert "by on-call" in said
+    visitor.confirm("/do/fork?thread=a&thread=b", name="-2")
+    assert [each.name for each in store.threads(match="*-2")] == ["a-2", "b-2"]
+
+
+def test_a_hint_s_buttons_settle_a_step_whose_outcome_is_unknown(store, visitor):
+    @castore.step(once=True, name="pay")
+    def pay():
+        raise ValueError("the bank hung up")
+
+    job = castore.handler("job")(lambda: pay())
+    run(store, "t", job)
+    assert "step=pay%231" in offered(visitor, "/", "/do/retry")
+    visitor.confirm(offered(visitor, "/", "/do/resolve"), value='"paid"')
+    assert store.run(job, thread="t") == "paid"
+
+
+def test_a_group_is_the_threads_that_were_shown_as_they_were_shown(store, visitor):
+    stall = lambda name: run(store, name, ship, "no route")  # noqa: E731
+    threads = [stall(name) for name in ("stays", "retried", "replaced")]
+    form = visitor.form(offered(visitor, "/", "/do/cancel?group"))
+    threads[1].retry()
+    threads[2].delete()
+    threads += [stall("replaced"), stall("late")][1:]
+    said = visitor.confirm("/do/cancel", form, code=409)
+    assert "Cancelled stays 2 refused" in said
+    assert [each.status for each in threads] == ["cancelled", "pending", "stalled", "stalled"]
+
+
+def test_all_that_fit_a_search_can_be_chosen(store, visitor):
+    threads = [run(store, name, ship, "no route") for name in ("o-1", "o-2", "o-3", "p-1")]
+    threads[2].cancel()
+    visitor.page("/threads")
+    assert "Left out: 1 finished" in visitor.read("/do/retry?all=yes&q=o-")
+    visitor.confirm("/do/retry?all=yes&q=o-")
+    assert [each.status for each in threads] == ["pending", "pending", "cancelled", "stalled"]
+
+
+def test_a_form_that_is_sent_twice_acts_once(store, visitor):
+    thread = run(store, "t", castore.handler("two")(lambda: [castore.ask("ok") for _ in "12"]))
+    form = visitor.form("/do/send?thread=t&name=paid")
+    for _ in range(2):
+        visitor.confirm("/do/send", form)
+    assert thread.info().unread == {"paid": 1}
+    form = visitor.form("/do/answer?thread=t")
+    visitor.confirm("/do/answer", form, choice="yes")
+    run(store, "t", castore.handler("two")(lambda: [castore.ask("ok") for _ in "12"]))
+    assert "no longer open" in visitor.confirm("/do/answer", form, code=409, choice="yes")
+    assert [each.id for each in thread.questions] == ["ok#2"]
+
+
+def test_a_bad_form_is_refused_and_changes_nothing(store, visitor):
+    run(store, "t")
+    before = records(store, "t")
+    for verb, typed, said in [
+        ("answer", {}, "needs one decision"),
+        ("answer", {"choice": "text", "value": "No"}, "would count as true"),
+        ("answer", {"choice": "json", "value": "{a"}, "is not JSON"),
+        ("send", {"name": ""}, "needs a name"),
+        ("resolve", {"why": " "}, "say why"),
+        ("retry", {"by": ""}, "say who you are"),
+        ("retry", {"targets": "[1]"}, "nothing was confirmed"),
+        ("fork", {"edits": "[]"}, "no JSON object"),
+        ("send", {"name": "n", "value": "1" * 2**22}, "over 4 MiB"),
+    ]:
+        assert said in visitor.confirm(f"/do/{verb}?thread=t", code=400, **typed)
+    assert records(store, "t") == before
