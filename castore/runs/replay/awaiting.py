@@ -49,7 +49,9 @@ async def _outcome(
             cancel = await _Live(call, turnstile, ticket, is_large).run(work, begun)
     finally:
         turnstile.leave(ticket)
-    if cancel is None:
+    # A step may answer a cancel with a result of its own.
+    is_answered = call.record.dropped and call.error is None and not call.run.is_interrupted()
+    if cancel is None or is_answered:
         return call.give()
     if call.error is not None:
         call.error = None
@@ -75,7 +77,7 @@ async def _wait(
             turnstile = Turnstile.of(call.run)
             if turnstile.is_sparing and not (call.run.fatal or call.run.is_interrupted()):
                 continue
-            if turnstile.is_parking and not call.run.is_interrupted():
+            if turnstile.parking and not call.run.is_interrupted():
                 raise  # the work may end by itself, and be recorded
             cancel = error
             on_cancel(error)
@@ -172,10 +174,9 @@ class _Live:
                     raise
                 if isinstance(error, SystemExit):
                     call.run.exit = error
-                call.record.dropped = self._is_dropped
                 settle = partial(call.fail, error)
             self._turnstile.ended(self._ticket, call.record)
-            call.record.awaited = True
+            call.record.awaited, call.record.dropped = True, self._is_dropped
             if not self._is_large:
                 call.changes.collect(call.record)
             await to_the_end(self._settle, settle)

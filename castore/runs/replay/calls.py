@@ -111,7 +111,7 @@ class Call:
         run, slot, record = self.run, self.slot, self.recorded
         assert record is not None
         self.changes.put_back(record)
-        self.record.cancelled = record.cancelled
+        self.record.cancelled, self.record.dropped = record.cancelled, record.dropped
         value = run.load(lambda: run.recorded[slot], "error" if record.error else "result")
         if not record.error:
             self.result = value

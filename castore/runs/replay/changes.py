@@ -130,6 +130,11 @@ class Changes:
             return {}
         if self._is_threads and all(each._is_threads for each in others):
             if not any("runs" in edits[id] for id in shared):
+                what = (
+                    f"steps of thread {self._run.name!r} change an argument that they share, "
+                    "so a resume may be refused; return the changes, and make them in the handler"
+                )
+                warnings.warn(what, RuntimeWarning, stacklevel=5)
                 return {SHARERS: encoding.encode([each.slot for each in others], "")}
         elif self._is_clean and not any(each._is_threads for each in others):
             sharing.settle(shared)

@@ -21,6 +21,7 @@ from castore.runs.replay import calls, failures, position, rota, scopes, steps
 from castore.runs.replay.run import Parked
 from castore.runs.replay.scopes import Scope
 from castore.storage import config
+from castore.system import shelter
 from castore.text import shorten
 from castore.values import equality
 from castore.values.encoding import Nothing
@@ -235,6 +236,8 @@ def _in_threads(fan: _Fan) -> None:
             fan.stopped = True
             if fan.parent:
                 fan.parent.run.is_interrupted(error)
+                for each in filter(None, workers):  # some may never start
+                    shelter.call(each.rest)
             raise
 
 

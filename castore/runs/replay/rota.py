@@ -16,6 +16,7 @@ import traceback
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from contextvars import Context
+from functools import partial
 from typing import TYPE_CHECKING, Any, Protocol
 
 from castore.schema import records as r
@@ -194,6 +195,7 @@ class _AtTurnstile:
         from castore.runs.replay.turnstile import Ticket
 
         self._call, self._turnstile, self._ticket = call, turnstile, Ticket(call.slot)
+        self._post = partial(_post, turnstile)
 
     def take(self) -> None:
         self._turnstile.ended(self._ticket, self._call.record)
@@ -222,16 +224,30 @@ class _AtTurnstile:
             self._turnstile.replay(ticket, call.recorded)
         self._turnstile.kick()
 
-    def _post(self, callback: Callable[..., object], *args: object) -> bool:
-        with suppress(RuntimeError):  # the loop has been closed
-            self._turnstile.loop.call_soon_threadsafe(callback, *args, context=Context())
-            return True
-        return False
-
 
 def _hold_floor(leave: Callable[[], Any]) -> None:
     """Until this thread's next step, or until its pool has handed over what the thread gave."""
     _mine.leave_floor = leave
+    _after_this_job(leave)
+
+
+def park_from_thread(turnstile: "Turnstile") -> None:
+    """A gate has parked in this thread. Its task learns of that once the thread has unwound."""
+    end = partial(_post, turnstile, turnstile.end_parking)
+    _post(turnstile, turnstile.begin_parking)
+    if not _after_this_job(end):
+        end()
+
+
+def _post(turnstile: "Turnstile", callback: Callable[..., object], *args: object) -> bool:
+    with suppress(RuntimeError):  # the loop has been closed
+        turnstile.loop.call_soon_threadsafe(callback, *args, context=Context())
+        return True
+    return False
+
+
+def _after_this_job(then: Callable[[], object]) -> bool:
+    """False if this thread is not of a pool that shows when that is."""
     frames = [frame for frame, _ in traceback.walk_stack(sys._getframe())]
     for frame in frames[-4:]:  # the pools of the standard library and of AnyIO
         if frame.f_code.co_name == "run":
@@ -240,7 +256,10 @@ def _hold_floor(leave: Callable[[], Any]) -> None:
             if hasattr(future, "get_loop"):
                 with suppress(RuntimeError):
                     future.get_loop().call_soon_threadsafe(
-                        future.add_done_callback, lambda _: leave(), context=Context()
+                        future.add_done_callback, lambda _: then(), context=Context()
                     )
-            elif hasattr(future, "add_done_callback"):
-                future.add_done_callback(lambda _: leave())
+                return True
+            if hasattr(future, "add_done_callback"):
+                future.add_done_callback(lambda _: then())
+                return True
+    return False

@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any
 
 from blake3 import blake3
 
-from castore.runs.replay import identities, position, twins
+from castore.runs.replay import identities, position, rota, twins
 from castore.runs.replay.arguments import Digests
 from castore.runs.replay.catching import Failures
 from castore.runs.replay.run import Parked, Run, scope_of
@@ -141,7 +141,11 @@ class Scope:
     def park(self, caller: "Caller") -> Parked:
         self.parked.append(caller)
         if turnstile := self.run.turnstiles.get(position.running_loop()):
-            turnstile.park()
+            turnstile.begin_parking()
+            turnstile.end_parking()
+        elif caller is not self.owner:
+            for turnstile in list(self.run.turnstiles.values()):
+                rota.park_from_thread(turnstile)
         return Parked()
 
     def confirm(self, slot: str, name: str) -> None:

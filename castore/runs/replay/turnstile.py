@@ -84,7 +84,8 @@ class Turnstile:
         self._ticks, self._is_ticking = 0, False
         self._patience: asyncio.TimerHandle | None = None
         self._is_patient = self._has_same_timers = True
-        self.is_parking = self.is_sparing = self.is_closed = False
+        self.parking = 0
+        self.is_sparing = self.is_closed = False
         self.calls = 0  # that tasks are waiting for
         self.kick()
 
@@ -142,10 +143,13 @@ class Turnstile:
         self._when_still.append(callback)
         self.kick()
 
-    def park(self) -> None:
-        """Until the handler is still, a cancel is only a task group unwinding for the gate."""
-        self.is_parking = True
-        self.when_still(lambda: setattr(self, "is_parking", False))
+    def begin_parking(self) -> None:
+        """From now on, a cancel is only a task group unwinding for a gate."""
+        self.parking += 1
+
+    def end_parking(self) -> None:
+        """That lasts until the handler is still."""
+        self.when_still(lambda: setattr(self, "parking", self.parking - 1))
 
     def spare(self, _: object) -> None:
         """A task that unwinds has ended. The cancels that its group has just sent are void."""

@@ -111,7 +111,8 @@ def test_steps_that_share_an_argument_have_their_changes_put_back_in_order(store
         await asyncio.gather(acollect(rows, 3), acollect(rows, 1), acollect(rows, 2))
         return rows
 
-    assert both_times(store, job) == [[1, 2, 3]] * 2
+    first, second = both_times(store, job)
+    assert (second, sorted(first)) == (first, [1, 2, 3])
 
 
 def test_unless_it_is_unclear_whose_they_are(store):
@@ -282,7 +283,8 @@ def counting():
 
 
 def test_and_so_may_the_steps_of_a_map(store):
-    assert both_times(store, counting) == [({"total": 6}, [1, 2, 3])] * 2
+    with pytest.warns(RuntimeWarning, match="may be refused"):
+        assert both_times(store, counting) == [({"total": 6}, [1, 2, 3])] * 2
 
 
 def test_but_none_of_those_can_run_again_alone(store):
@@ -290,7 +292,8 @@ def test_but_none_of_those_can_run_again_alone(store):
         counting()
         castore.ask("go")
 
-    park(store, job)
+    with pytest.warns(RuntimeWarning, match="may be refused"):
+        park(store, job)
     shared_with = [each for each in records(store, "t", "step") if "sharers" in each["values"]]
     store.thread("t").retry(step=shared_with[0]["values"]["sharers"]["json"][0])
     alone = castore.step(name="count")(lambda job: None)

@@ -9,7 +9,7 @@ from concurrent.futures import ThreadPoolExecutor, as_completed
 import pytest
 
 import castore
-from tests.helpers import note, notes
+from tests.helpers import note, notes, records
 from tests.runs.resuming import both_times, park, resume
 
 
@@ -118,3 +118,24 @@ def test_a_step_that_runs_again_holds_up_no_replay(store):
     store.thread("t").retry(step="note*1/0/fetch#1")
     assert resume(store, job) is True
     assert notes()[6:] == ["0"]
+
+
+def test_a_gate_in_a_thread_does_not_cost_its_group_a_step(store):
+    began = threading.Event()
+
+    @castore.step
+    async def work():
+        began.set()
+        while not records(store, "t", "ask"):
+            await asyncio.sleep(0.005)
+        await asyncio.sleep(0.05)
+        return note("worked") or "result"
+
+    async def job():
+        async with asyncio.TaskGroup() as group:
+            group.create_task(asyncio.to_thread(lambda: began.wait() and castore.ask("go")))
+            task = group.create_task(work())
+        return task.result()
+
+    park(store, job)
+    assert (resume(store, job), notes()) == ("result", ["worked"])

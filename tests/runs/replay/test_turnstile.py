@@ -294,3 +294,20 @@ def test_an_anyio_shield_inside_a_step_holds(store):
     scope = None
     assert store.run(job, thread="t") is True
     assert notes() == ["shielded", "released"]
+
+
+def test_a_step_may_answer_a_cancel_with_a_result(store):
+    @castore.step
+    async def collect():
+        try:
+            await asyncio.sleep(3600)
+        except asyncio.CancelledError:
+            return "partial"
+
+    async def job():
+        task = asyncio.create_task(collect())
+        await quote("meanwhile")
+        task.cancel()
+        return await task
+
+    assert both_times(store, job) == ["partial"] * 2
