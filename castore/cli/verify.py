@@ -41,7 +41,7 @@ def verify(threads: tuple[str, ...], repair: bool, apps: tuple[str, ...], as_jso
     left = [each for each in findings if each.level == "damage"]
     if repair and left:  # the verdict is that of a second look
         left = [each for each in Verifier(root, repair=False).run(only) if each.level == "damage"]
-        findings += left
+        findings += [each for each in left if each not in findings]
     replays = list(_rehearse(root, app, only)) if app else []
     for each in [*findings, *replays]:
         output.say_json(each) if as_json else output.say(_line(each))
