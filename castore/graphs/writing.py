@@ -57,7 +57,11 @@ def put_node(
             value = packer.tiny(each, RAW_BYTES) if key in (FRAME, METADATA) else packer.tiny(each)
             if value is None:
                 hints = _hints(packer.reader, parent) if hints is None else hints
-                value = packer.pack(key, each, packer.base(parent, key), hints.get(key, ()))
+                base = packer.base(parent, key)
+                if key == _INPUT and parent and not base:  # it may be the state, sent back
+                    channels = lookup.channels(parent).values()
+                    base = _if_near((packer.base(parent, name) for name in channels), each)
+                value = packer.pack(key, each, base, hints.get(key, ()))
             values[key] = value
         return values
 
@@ -127,12 +131,20 @@ def _hints(reader: Reader, parent: Node | None) -> dict[str, list[Stored]]:
 
 
 def _pack_write(packer: Packer, record: Writes, key: str, encoded: Encoded) -> Value:
-    """A write is often the channel's value changed a little, or a part of the graph's input."""
+    """A write is often the channel's value changed a little, or a part of the graph's input.
+
+    Writes and checkpoints come in either order, so the head may be before or after this write.
+    """
     log = packer.reader.log
-    head = log.record_at(log.state.head) if log.state.head and not record.ns else None
+    is_root = log.state.head and not record.ns
+    head = log.record_at(log.state.head) if is_root else lookup.node(log, record.ns, None)
     own = packer.base(head, lookup.key_of(key.partition(":")[2]))
-    if given := packer.base(head, _INPUT):
-        return packer.pack(key, encoded, None, [given])
-    # Looking for a short write in a long value costs more than storing it.
-    near = own and own.size <= 8 * sum(map(len, encoded.segments()))
-    return packer.pack(key, encoded, own if near else None)
+    given = packer.base(head, _INPUT)
+    return packer.pack(key, encoded, _if_near([own], encoded), [given] if given else [])
+
+
+def _if_near(bases: Iterable[Stored | None], encoded: Encoded) -> Stored | None:
+    """The largest that is worth a search. For a short value in a long one, that costs too much."""
+    limit = 8 * sum(map(len, encoded.segments()))
+    near = (each for each in bases if each and each.size <= limit)
+    return max(near, key=lambda each: each.size, default=None)

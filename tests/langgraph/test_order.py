@@ -1,14 +1,15 @@
-"""Which checkpoint is the head, and the order that they are listed in."""
+"""Writes that come in any order: the head, listings and deltas."""
 
 import asyncio
 import sqlite3
+from functools import partial
 
 import pytest
 from langgraph.checkpoint.base import empty_checkpoint
 from langgraph.checkpoint.sqlite import SqliteSaver
 
 from castore.langgraph import CastoreSaver
-from tests.helpers import reopen
+from tests.helpers import disk_bytes, prose, reopen
 from tests.langgraph.test_saver import T, build, chat
 
 
@@ -97,3 +98,29 @@ def test_a_filters_key_may_be_a_path(store):
     saver = CastoreSaver(store)
     saver.put(T, empty_checkpoint(), {"user": {"id": 7}}, {})
     assert [len([*saver.list(T, filter={"user.id": n})]) for n in (7, 8)] == [1, 0]
+
+
+@pytest.mark.parametrize("writes_come_first", [False, True])
+@pytest.mark.parametrize("is_sent_back", [False, True])
+def test_a_sliding_window_is_stored_as_deltas_in_any_order(store, writes_come_first, is_sent_back):
+    """As a graph whose node returns the window, and whose input may be that window too."""
+    saver, head, sizes, before = CastoreSaver(store), T, [], {}
+    for turn in range(6):
+        window = [prose(1000, 1000 * n) for n in range(turn, turn + 100)]
+        started = before | {"__start__": {"window": window} if is_sent_back else {"turn": turn}}
+        at = {"configurable": {"thread_id": "t", "checkpoint_id": f"{turn}a"}}
+        calls = [
+            partial(put_values, saver, head, f"{turn}a", started),
+            partial(saver.put_writes, at, [("window", window)], "task"),
+        ]
+        for call in calls[::-1] if writes_come_first else calls:
+            call()
+        head = put_values(saver, at, f"{turn}b", before := {"window": window})
+        sizes.append(disk_bytes(store.root))
+    assert sizes[-1] - sizes[0] < 5 * 5000
+    assert CastoreSaver(reopen(store)).get(T)["channel_values"] == {"window": window}
+
+
+def put_values(saver, config, id, values):
+    checkpoint = empty_checkpoint() | {"id": id, "channel_values": values}
+    return saver.put(config, checkpoint, {}, dict.fromkeys(values, id))
