@@ -175,7 +175,8 @@ def _resume(request: Request, lease: Lease, log: Log) -> Run | Finished:
         request.amend(log)
     overrides.follow_parent(root, log)
     outcomes.record_death(root, log)
-    if log.state.unsettled:
+    cause = log.record_at(log.state.cause) if log.state.cause else None
+    if log.state.unsettled or isinstance(cause, r.Repaired):  # steps that ran may have been lost
         raise endings.held(root, log)
     if retry(log):
         commit(root, log, retry)

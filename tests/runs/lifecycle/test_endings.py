@@ -219,3 +219,16 @@ def test_a_held_run_unwinds_once_its_step_is_settled(store):
     thread.resolve(None, step="pay")
     assert store.beat([job]).outcomes == {"cancelled": 1}
     assert notes() == ["refund"]
+
+
+def test_a_run_that_a_repair_has_held_waits_for_a_person(store):
+    job = castore.handler("job")(lambda: 1)
+    store.run(job, thread="t")
+    store.beat()
+    with open(f"{store.root}/bonds/threads/t/manifest.jsonl", "r+b") as file:
+        file.truncate(sum(map(len, file.readlines()[:3])))
+    store.verify(repair=True)
+    with pytest.raises(castore.Held, match="castore retry t"):
+        store.run(job, thread="t")
+    store.thread("t").retry()
+    assert store.run(job, thread="t") == 1
