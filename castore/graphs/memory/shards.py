@@ -58,12 +58,10 @@ class Address(NamedTuple):
 
     @property
     def impulse(self) -> str:
-        return _impulse(self)
+        return _impulse(*self)
 
     def below(self, key: str) -> "Address":
-        depth = len(self.digits) + 1
-        digest = blake3(key.encode(errors="surrogatepass")).hexdigest(depth)
-        return Address(self.namespace, digest[:depth])
+        return Address(self.namespace, _digits(key)[: len(self.digits) + 1])
 
     def labels(self) -> dict[str, str]:
         depths = range(min(len(self.namespace), _LABELLED_DEPTH) + 1)
@@ -71,8 +69,12 @@ class Address(NamedTuple):
 
 
 @lru_cache(maxsize=4096)
-def _impulse(address: Address) -> str:
-    return layout.impulse_of(address.name)
+def _impulse(namespace: Namespace, digits: str) -> str:
+    return layout.impulse_of(Address(namespace, digits).name)
+
+
+def _digits(key: str) -> str:
+    return blake3(key.encode()).hexdigest()
 
 
 def _label(start: Namespace) -> tuple[str, str]:
@@ -187,6 +189,14 @@ def absent(root: Root, address: Address) -> Shard:
 
 
 def find(root: Root, namespace: Namespace, key: str) -> Item | None:
+    # A key is in one shard at most. So if the one that had it is unchanged, no other need be asked.
+    cache, digits = _cached(root).shards, _digits(key)
+    for depth in range(len(digits)):
+        known = cache.get(impulse := _impulse(namespace, digits[:depth]))
+        if known and key in known.items and stamps.holds(root, impulse, known.stamp):
+            return known.items[key]
+        if not known or not known.full:
+            break
     shard = read(root, Address(namespace))
     while key not in shard.items and shard.full:
         shard = read(root, shard.address.below(key))
