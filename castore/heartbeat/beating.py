@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from concurrent.futures import Executor
 from contextlib import suppress
 from functools import partial
+from itertools import islice
 from queue import Empty
 
 from castore.errors import Error
@@ -24,6 +25,7 @@ from castore.storage.root import Root
 from castore.storage.tree import counter
 from castore.system import clock, shelter
 
+_LOOKS = 20
 _RATE_WAIT_MAX_S = 10  # for a single beat
 
 
@@ -46,6 +48,7 @@ class Heartbeat:
         self._notices = notices.Notices(root, hook, hooks or Inline()) if hook else None
         self.untidy: dict[str, None] = {}
         self._owed: dict[str, None] = {}
+        self._running: dict[str, None] = {}
         self.next_firing = math.inf
         self.agenda.on_change = self._changed
 
@@ -78,8 +81,11 @@ class Heartbeat:
     def _changed(self, impulse: str) -> None:
         if self.dispatcher:
             self.dispatcher.changed(impulse)
+        self._running.pop(impulse, None)
         if entry := self.agenda.entries.get(impulse):
             self._note(entry)
+            if entry.state.status == "running":
+                self._running[impulse] = None
 
     def _note(self, entry: Entry) -> None:
         if tidying.is_untidy(entry, self.root.config):
@@ -116,6 +122,13 @@ class Heartbeat:
         if settled and settling.has_failed_too_long(root, settled.state, now):
             settled = act(entry, partial(settling.stall, root, now))
         return settled
+
+    def look_for_the_dead(self) -> None:
+        """A worker dies without a ring. Each call looks at those that were read longest ago."""
+        if dispatcher := self.dispatcher:
+            others = (each for each in self._running if not dispatcher.is_out(each))
+            for impulse in list(islice(others, _LOOKS)):
+                self.settle(self.agenda.entries[impulse])
 
     def _take_resolution(self, log: Log) -> None:
         self.tally.report.resolved += resolutions.take(self.root, log)

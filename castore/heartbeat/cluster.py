@@ -1,5 +1,6 @@
 """A Dask cluster as the crew. It connects again after the scheduler has been away."""
 
+import logging
 import threading
 from concurrent.futures import Future, InvalidStateError
 from contextlib import suppress
@@ -11,6 +12,8 @@ from castore.heartbeat import tickets
 from castore.heartbeat.app import App
 from castore.heartbeat.tickets import Ticket
 from castore.storage.root import Root
+
+logger = logging.getLogger("castore.daemon")
 
 _LOOK_S = 1.0
 _CONNECT_S = 5
@@ -46,11 +49,14 @@ class Cluster:
             try:
                 if self._client is None:
                     self._connect(_CONNECT_S)
+                    logger.info("the Dask scheduler is back")
                 client = self._client
                 if client.status != "running":
                     raise ConnectionError
                 self.count = sum(client.sync(client.scheduler.ncores, callback_timeout=30).values())
             except Exception:  # whatever is wrong, a new client is the remedy
+                if self._client and not self._closed.is_set():
+                    logger.error("%s", self._away())
                 self._disconnect()
 
     def _disconnect(self) -> None:

@@ -106,6 +106,7 @@ class Daemon:
     def _turn(self) -> None:
         if time.monotonic() - self._reloaded > _SLEEP_MAX_S:
             self._reload()
+            self._heart.look_for_the_dead()
         did = self._hear()
         if clock.now() >= self._heart.next_firing:
             self._heart.fire()

@@ -50,7 +50,7 @@ def test_a_killed_daemons_run_is_finished_by_another(store, daemon):
     first = daemon()
     thread = store.stage("job", "slow", thread="slow")
     wait_for(lambda: notes("pids"))
-    daemon(interval="0.1s")
+    daemon()
     first.kill()
     wait_for(lambda: len(notes("pids")) == 2)
     note("", "go")
