@@ -11,10 +11,22 @@ from contextlib import suppress
 
 from castore.errors import StorageError
 from castore.storage import layout
-from castore.system import fs, host
+from castore.system import clock, fs, host
 
 _COPY_BYTES = 2**22
 _ANYWHERE = fs.Dir("")
+_REVALIDATE_S = 1.0
+_revalidated: dict[str, float] = {}
+
+
+def _revalidate(bonds: str) -> None:
+    """A client may not see for a minute that another host has renamed a folder, unless it opens
+    that folder's parent. Those are trips to the server, so they are not made for every write."""
+    if (now := clock.monotonic()) >= _revalidated.get(bonds, 0):
+        _revalidated[bonds] = now + _REVALIDATE_S
+        for parent in (os.path.dirname(root := os.path.dirname(bonds)), root):
+            with suppress(OSError):
+                _ANYWHERE.open(parent).close()
 
 
 class Mooring:
@@ -34,6 +46,7 @@ class Mooring:
     def look(self, file: fs.File) -> tuple[os.stat_result, bool]:
         """The file's status, and whether it is surely in its place. If not, ask `holds`."""
         if self._folder.network:
+            _revalidate(self._folder.top)
             return file.stat(), self._store == self._store_now()
         if self.identity is None:  # it has only just been opened
             self.identity = fs.identity(opened := file.stat())
