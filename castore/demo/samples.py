@@ -8,21 +8,21 @@ from pathlib import Path
 from typing import Any
 
 import castore
-from castore.demo import shop
+from castore.demo import build_index, shop
 from castore.errors import Conflict
 from castore.store import Store
 from castore.thread import Thread
 
 APP = shop.__name__
-_MARK = "order-1001"
 _BASKETS = (["assam", "sencha"], ["oolong"], ["teapot", "assam", "oolong"], ["sencha"])
 
 
 def fill(store: Store) -> None:
-    if store.thread(_MARK).exists:
+    """Only a store with no other work, since its beats would meddle with that."""
+    if store.schedules() or any(each.info().path != build_index.path for each in store.threads()):
         raise Conflict(
-            f"the store at {store.root} has the samples already",
-            hint="name another with -C ROOT, or look at these with `castore ui`",
+            f"the store at {store.root} is in use, and samples go only into a new one",
+            hint="name another with -C ROOT",
         )
     store.stage("invoices/export", "march", thread="invoices-march")
     store.beat([shop])  # which has no handler for that path

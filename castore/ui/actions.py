@@ -15,12 +15,15 @@ from castore.threads import claims, forks
 
 
 class Target(NamedTuple):
-    """A thread as it was when the person was asked to confirm, with the question to answer."""
+    """A thread as it was when the person was asked to confirm.
+
+    `slot` is its question to answer, or the step that it needs run again.
+    """
 
     impulse: str
     id: str
     status: str
-    question: str = ""
+    slot: str = ""
 
 
 @dataclass(frozen=True)
@@ -61,12 +64,12 @@ def _answer(order: Order) -> Act:
             raise UsageError("an answer needs one decision", hint="choose Yes or No, or type one")
 
     def act(root: Root, log: Log, target: Target) -> None:
-        if target.question not in log.state.asked:
+        if target.slot not in log.state.asked:
             raise Conflict(
-                f"question {target.question!r} of thread {log.name!r} is no longer open",
+                f"question {target.slot!r} of thread {log.name!r} is no longer open",
                 hint="its timeline says who answered",
             )
-        overrides.answer(root, log, target.question, value, order.by, order.why)
+        overrides.answer(root, log, target.slot, value, order.by, order.why)
 
     return act
 
@@ -81,9 +84,9 @@ def _send(order: Order) -> Act:
 
 
 def _retry(order: Order) -> Act:
-    step, ousting = order.get("step") or None, bool(order.get("break"))
-    return lambda root, log, _: overrides.retry(
-        root, log, step=step, break_claim=ousting, by=order.by, why=order.why
+    step, ousting = order.get("step"), bool(order.get("break"))
+    return lambda root, log, target: overrides.retry(
+        root, log, step=step or target.slot or None, break_claim=ousting, by=order.by, why=order.why
     )
 
 

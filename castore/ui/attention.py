@@ -5,10 +5,12 @@ import heapq
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from castore.errors import Error
 from castore.heartbeat.agenda import Agenda
 from castore.storage import access, layout
 from castore.storage.root import Root
 from castore.system import clock
+from castore.ui.snapshots import Snapshot
 from castore.views import diagnosis, health, triage
 from castore.views.diagnosis import ThreadInfo
 from castore.views.health import Health
@@ -37,8 +39,17 @@ class Attention:
         return sum(len(group.members) for _, group in self.of_kind(*kinds))
 
 
-def gather(root: Root, agenda: Agenda) -> Attention:
-    now = health.health(root, agenda)
+def watch(root: Root) -> Snapshot[Attention]:
+    def find_lost() -> dict[str, Error]:
+        with root.explained():
+            return health.find_lost(root)
+
+    agenda, lost = Agenda(root), Snapshot(find_lost, rest=40)
+    return Snapshot(lambda: _gather(root, agenda, lost.get()), rest=3)
+
+
+def _gather(root: Root, agenda: Agenda, lost: dict[str, Error] | None) -> Attention:
+    now = health.health(root, agenda, lost=lost)
     groups = {_key(group): group for group in triage.groups(now.stuck)}
     oldest = {status: _oldest(root, agenda, status) for status in ("pending", "running")}
     return Attention(now, groups, oldest)

@@ -88,3 +88,11 @@ def figure(number: float | str) -> str:
     if isinstance(number, str):
         return number
     return f"{number:,.0f}" if 1000 <= abs(number) < 1e9 else f"{number:.4g}"
+
+
+def tick(number: float) -> str:
+    """Short enough for an axis."""
+    for suffix, size in (("G", 1e9), ("M", 1e6), ("k", 1e3)):
+        if 10 * size <= abs(number) < 1e13:
+            return f"{number / size:.5g}{suffix}"
+    return figure(number)

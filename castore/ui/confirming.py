@@ -21,6 +21,7 @@ from castore.ui.actions import ACTIONS, Action, Order, Target, require_unchanged
 from castore.ui.console import Console
 from castore.ui.templating import Address
 from castore.views.questions import Question, open_questions
+from castore.views.triage import Stuck
 
 _TARGETS_MAX = 2000
 _FORM_MAX_BYTES = 4 * 2**20
@@ -41,10 +42,9 @@ def _action(request: Request) -> tuple[str, Action]:
 
 def ask(console: Console, request: Request) -> Response:
     (verb, action), here = _action(request), Address(request)
-    impulses = _chosen(console, here)
-    look = partial(_candidate, console, verb, here.get("name"))
-    found = []
-    for impulse in filter(layout.is_impulse, impulses[:_TARGETS_MAX]):
+    chosen, found = _chosen(console, here), []
+    for impulse in filter(layout.is_impulse, list(chosen)[:_TARGETS_MAX]):
+        look = partial(_candidate, console, verb, here.get("name"), chosen[impulse])
         try:
             candidate = access.visit(console.root, impulse, look)
         except Error:
@@ -58,38 +58,44 @@ def ask(console: Console, request: Request) -> Response:
         action=action,
         chosen=fitting,
         passed_over=Counter(each.obstacle for each in found if each.obstacle),
-        more=len(impulses) > _TARGETS_MAX,
+        more=len(chosen) > _TARGETS_MAX,
         targets=msgspec.json.encode([each.target for each in fitting]).decode(),
         by=host.operator(),
         id=host.token(),
     )
 
 
-def _chosen(console: Console, here: Address) -> list[str]:
+def _chosen(console: Console, here: Address) -> dict[str, Stuck | None]:
+    """By impulse. A group's members come with what they were stuck at."""
     if key := here.get("group"):
         now = console.attention.get()
         if not now or key not in now.groups:
             raise NotFound("that group has cleared or changed", hint="choose it again")
-        return [layout.impulse_of(each.thread) for each in now.groups[key].members]
+        return {layout.impulse_of(each.thread): each for each in now.groups[key].members}
     if here.get("all"):
-        return console.finder.impulses(here, _TARGETS_MAX + 1)
+        return dict.fromkeys(console.finder.impulses(here, _TARGETS_MAX + 1))
     if not (named := here.query.get("thread")):
         raise UsageError("no thread is chosen", hint="tick some in the list first")
-    return list(dict.fromkeys(named))
+    return dict.fromkeys(named)
 
 
-def _candidate(console: Console, verb: str, gate: str, log: Log) -> Candidate:
-    status, question, obstacle = claims.status_of(log), None, ""
-    if verb != "fork" and status in r.FINISHED:
+def _candidate(console: Console, verb: str, gate: str, stuck: Stuck | None, log: Log) -> Candidate:
+    status, question, slot, obstacle = claims.status_of(log), None, "", ""
+    if stuck and stuck.status != status:
+        obstacle = "that moved on"
+    elif verb != "fork" and status in r.FINISHED:
         obstacle = "finished"
     elif verb in ("answer", "send", "retry") and not log.state.job:
         obstacle = "with no handler"
     elif verb == "answer":
         asked = open_questions(console.root, log, as_json=True)
+        gate = stuck.step if stuck else gate
         fitting = [each for each in asked if gate in ("", each.id, each.name)]
-        question = fitting[0] if len(fitting) == 1 else None
+        question, slot = (fitting[0], fitting[0].id) if len(fitting) == 1 else (None, "")
         obstacle = "" if question else "with several questions" if fitting else "with no question"
-    target = Target(log.impulse, log.header.id, status, question.id if question else "")
+    elif verb == "retry" and stuck and stuck.commands[:1] and stuck.commands[0].verb == verb:
+        slot = str(stuck.commands[0].options.get("step", ""))
+    target = Target(log.impulse, log.header.id, status, slot)
     return Candidate(log.name, target, question, obstacle)
 
 

@@ -1,14 +1,12 @@
 """What the pages share: the store, its snapshots, and the way to a thread."""
 
 from collections.abc import Callable
-from functools import partial
 from typing import TypeVar
 
 from starlette.requests import Request
 from starlette.responses import HTMLResponse
 
 from castore.errors import Error, NotFound
-from castore.heartbeat.agenda import Agenda
 from castore.storage import access, layout
 from castore.storage.log.manifest import Log
 from castore.storage.root import Root
@@ -24,7 +22,7 @@ T = TypeVar("T")
 class Console:
     def __init__(self, root: Root, read_only: bool) -> None:
         self.root, self.read_only = root, read_only
-        self.attention = Snapshot(partial(attention.gather, root, Agenda(root)), rest=3)
+        self.attention = attention.watch(root)
         self.finder = finder.Finder(root)
         self.disk = Snapshot(self._measure, rest=30)
 

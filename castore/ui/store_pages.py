@@ -7,6 +7,7 @@ from castore.errors import UsageError
 from castore.heartbeat import presence
 from castore.runs import limits
 from castore.schema import records as r
+from castore.storage.layout import impulse_of, name_link
 from castore.store import Store
 from castore.ui import finder
 from castore.ui.console import Console
@@ -59,6 +60,8 @@ def capacity(console: Console, request: Request) -> Response:
 
 def disk(console: Console, request: Request) -> Response:
     report, start = console.disk.get(), Address(request).number("from")
-    return console.page(
-        request, "disk", report=report, age_s=console.disk.age_s, start=start, size=_PAGE_ROWS
-    )
+    # What castore keeps for itself is measured too, but is no thread to link to.
+    names = (each.thread or "" for each in report.threads[start:][:_PAGE_ROWS]) if report else ()
+    users = {name for name in names if console.root.dir.stat(name_link(impulse_of(name)))}
+    found = {"report": report, "users": users, "age_s": console.disk.age_s}
+    return console.page(request, "disk", start=start, size=_PAGE_ROWS, **found)

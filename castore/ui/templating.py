@@ -83,6 +83,12 @@ def _ago(moment: datetime | float) -> str:
     return f"{_age(moment)} ago" if late_s > 0 else f"in {_age(moment)}"
 
 
+def _abridge(name: str, limit: int) -> str:
+    """Long names often differ only at their end, so the middle goes."""
+    tail = limit // 3
+    return name if len(name) <= limit else f"{name[: limit - tail - 1]}…{name[-tail:]}"
+
+
 def _as_text(value: object) -> object:
     is_foreign = isinstance(value, str) and not isinstance(value, Markup)
     return text.printable(str(value), keep="\n\t") if is_foreign else value
@@ -105,7 +111,6 @@ def environment() -> jinja2.Environment:
         "command_address": command_address,
         "count": text.count,
         "tree": trees.tree,
-        "OWN": layout.OWN,
     }
     found.filters |= {
         "age": _age,
@@ -114,7 +119,9 @@ def environment() -> jinja2.Environment:
         "duration": units.show_duration,
         "size": units.show_size,
         "number": "{:,}".format,
+        "tick": charts.tick,
         "figure": charts.figure,
+        "abridge": _abridge,
         "shorten": text.shorten,
         "compact": rendering.compact,
         "impulse": layout.impulse_of,

@@ -45,6 +45,7 @@ def thread(console: Console, request: Request) -> Response:
         found: Values = {
             "about": about,
             "finished": about.status in r.FINISHED,
+            "queued": len(log.state.queue),
             "origin": log.header.origin,
             "questions": open_questions(root, log, as_json=True),
             "tabs": _tabs_of(log),

@@ -9,6 +9,7 @@ from castore import units
 from castore.graphs import lookup
 from castore.graphs.kind import keys_of
 from castore.schema import records as r
+from castore.schema.common import Label
 from castore.schema.plain import Metric
 from castore.schema.records import Record
 from castore.storage.content.reading import Reader
@@ -95,8 +96,14 @@ def _describe(record: Record) -> tuple[str, str] | None:
             return "", _keys(list(record.values))
         case r.Pin():
             return record.name, "removed" if record.target is None else f"at {record.target}"
+        case Label():
+            return "", ", ".join(f"{key}={value}" for key, value in record.labels.items()) or "none"
         case r.Stage(restart=int(count_so_far)) if count_so_far:
             return record.path, f"restarted, as round {count_so_far + 1}"
+        case r.Queued():
+            return record.path, "queued behind the turn in hand"
+        case r.Amended():
+            return "", f"given a new {_keys(list(record.values))}"
         case r.Message():
             return record.name, "" if record.id is None else f"id {record.id!r}"
         case r.Chunks():

@@ -1,7 +1,6 @@
 """A store's health: what is in flight, what is stuck, and when it last beat."""
 
 from collections import Counter
-from contextlib import suppress
 from dataclasses import dataclass
 from datetime import datetime
 from functools import partial
@@ -13,9 +12,8 @@ from castore.heartbeat.agenda import Agenda, Entry
 from castore.runs.lifecycle import resolutions
 from castore.schema import records as r
 from castore.storage import access, layout
-from castore.storage.log.manifest import Log
 from castore.storage.root import Root
-from castore.storage.tree import survey
+from castore.storage.tree import losses, survey
 from castore.system import clock
 from castore.threads import claims
 from castore.views import diagnosis
@@ -52,21 +50,30 @@ class Health:
     oldest_running: Oldest | None = None
 
 
-def health(root: Root, agenda: Agenda | None = None, *, causes: bool = True) -> Health:
+def health(
+    root: Root,
+    agenda: Agenda | None = None,
+    *,
+    causes: bool = True,
+    lost: dict[str, Error] | None = None,
+) -> Health:
+    """A caller that repeats this keeps its `agenda`, and looks for the `lost` when it sees fit."""
     with root.explained():
+        lost = (lost or {}) if agenda else find_lost(root)
         agenda = agenda or Agenda(root)
         entries = [entry for entry in agenda.scan() if entry.state.shelf != "history"]
         entries = [entry for entry in entries if not layout.is_own(entry.name)]
         statuses = {entry.impulse: _status(root, entry) for entry in entries}
-        stuck = [Stuck(i, "damaged", e.message, e.hint) for i, e in agenda.problems.items()]
+        problems = lost | agenda.problems
+        stuck = [Stuck(i, "damaged", e.message, e.hint) for i, e in problems.items()]
         stuck += _stuck(root, entries, statuses) if causes else []
         last, counts = ledger.last_beat(root), Counter(statuses.values())
         users = {each for each in survey.impulses(root) if not layout.seems_own(each)}
         return Health(
             root=root.path,
             counts={name: counts[name] for name in r.STATUSES},
-            archived=len(users - statuses.keys() - agenda.problems.keys()),
-            damaged=len(agenda.problems),
+            archived=len(users - statuses.keys() - problems.keys()),
+            damaged=len(problems),
             last_beat=units.moment(last.time) if last else None,
             last_beat_age_s=round(max(0, clock.now() - last.time), 3) if last else None,
             totals=last.totals if last else {},
@@ -92,6 +99,17 @@ def _oldest(root: Root, entries: list[Entry]) -> Oldest | None:
     return Oldest(entry.name, age_s, step or "", entry.state.worker)
 
 
+def find_lost(root: Root) -> dict[str, Error]:
+    """The threads without their name or their folder. This lists all of history."""
+    found: dict[str, Error] = {}
+    for impulse in sorted(losses.suspects(root)):
+        try:
+            access.visit(root, impulse, bool)
+        except Damaged as error:
+            found[impulse] = error
+    return found
+
+
 def _status(root: Root, entry: Entry) -> r.Status:
     if entry.state.status != "running":
         return entry.state.status
@@ -107,7 +125,7 @@ def _stuck(root: Root, entries: list[Entry], statuses: dict[str, r.Status]) -> l
             head = heads.setdefault(entry.lane, entry)
         try:
             if entry.has_resolution:
-                access.visit(root, entry.impulse, _check_resolution)
+                access.visit(root, entry.impulse, resolutions.check)
             if now in _NEEDS_HELP or (now == "waiting" and entry.state.asked):
                 about = access.visit(root, entry.impulse, lambda log: diagnosis.info(root, log))
                 if about and about.commands:
@@ -127,12 +145,6 @@ def _stuck_at(
     state = entry.state
     since = units.moment(state.since or state.time)
     return Stuck(entry.name, status, cause, fix(commands), state.path, step, since, commands)
-
-
-def _check_resolution(log: Log) -> None:
-    with suppress(FileNotFoundError):
-        if log.folder.is_file(layout.RESOLUTION):
-            resolutions.read(log)
 
 
 def _blocker(

@@ -16,6 +16,7 @@ Kind = Literal["stall", "question", "message", "blocked"]
 _STALLS = ("damaged", "stalled", "unresolved", "held", "failed")  # by urgency
 _CAUSE_CHARS = 200
 _LONERS_MAX = 3
+_ASKS = re.compile(r"""asks ('|")(?:\\.|[^\\])*?\1""")  # up to the end of the gate's name
 _NUMBERED = r"(?<![\w.-])(?=[\w.-]*\d)[\w.-]+"
 # What may differ between two causes that are one: nothing, numbers and ids, quoted words too.
 _VARIANTS = [re.compile(f"({each})") for each in ("(?!)", _NUMBERED, f"'[^']*'|{_NUMBERED}")]
@@ -23,7 +24,7 @@ _VARIANTS = [re.compile(f"({each})") for each in ("(?!)", _NUMBERED, f"'[^']*'|{
 
 @dataclass(frozen=True)
 class Stuck:
-    """`step` is the step that failed or the gate that asks. `commands` are `fix` as data."""
+    """`step` is the step, gate or message that it is stuck at. `commands` are `fix` as data."""
 
     thread: str
     status: str
@@ -92,8 +93,8 @@ def _name(slot: str) -> str:
 
 
 def _headline(each: Stuck) -> str:
-    if each.kind == "question":
-        return f"asks {_name(each.step)!r}"
+    if each.kind == "question" and (asks := _ASKS.match(each.cause)):
+        return asks[0][:_CAUSE_CHARS]
     return each.cause[:_CAUSE_CHARS].partition("\n")[0]
 
 
@@ -104,7 +105,8 @@ def _error_type(each: Stuck) -> str:
 
 def _family(each: Stuck) -> Hashable:
     verb = each.commands[0].verb if each.commands else ""
-    return each.kind, each.status, each.path, _name(each.step), verb, _error_type(each)
+    step = each.step if each.kind == "message" else _name(each.step)
+    return each.kind, each.status, each.path, step, verb, _error_type(each)
 
 
 def _by_cause(family: list[Stuck]) -> Iterator[tuple[str, list[Stuck]]]:

@@ -252,3 +252,12 @@ def test_a_refusal_typed_as_text_is_not_taken_for_approval(store, cli):
         assert "--no" in cli("answer", "t", "--value", text, code=2).stderr
     assert "is waiting" in cli("cat", "t", "result", code=1).stderr
     assert "with False" in cli("answer", "t", "--value", "false").output
+
+
+@pytest.mark.parametrize("lost", ["threads/done", "checkpoints/00000002/due"])
+def test_status_shows_what_a_beat_would_never_meet(store, cli, lost):
+    store.run(len, "", thread="done")
+    store.beat()
+    store.stage("job", thread="due")
+    store._root.dir.remove(lost)
+    assert "damaged" in cli("status", code=1).stdout

@@ -7,8 +7,8 @@ from starlette.testclient import TestClient
 
 import castore
 from castore.storage.layout import impulse_of
+from castore.ui import snapshots
 from castore.ui.app import make_app
-from tests.helpers import wait_for
 
 HOME, TOKEN = "http://127.0.0.1:7411", "the-token"
 ATTACK = '"\'><img src=x onerror="document.title=1"><script>x()</script></pre>{{7*7}}\u202e'
@@ -41,6 +41,10 @@ def links(markup):
     return [html.unescape(each) for each in re.findall(r'href="(/[^"]*)"', markup)]
 
 
+def link_to(markup, part):
+    return next(each for each in links(markup) if part in each)
+
+
 class Visitor(TestClient):
     """Someone who has opened the console's address."""
 
@@ -49,12 +53,9 @@ class Visitor(TestClient):
         self.get(f"/static/logo.svg?token={TOKEN}")
 
     def page(self, address, code=200):
-        def ready():
-            response = self.get(address)
-            assert response.status_code == code, words(response.text)
-            return "fills in by itself" not in response.text and response.text
-
-        return wait_for(ready)
+        response = self.get(address)
+        assert response.status_code == code, words(response.text)
+        return response.text
 
     def read(self, address, code=200):
         return words(self.page(address, code))
@@ -71,6 +72,13 @@ class Visitor(TestClient):
         response = self.post(address.partition("?")[0], data=data, headers={"Origin": HOME})
         assert response.status_code == code, words(response.text)
         return words(response.text)
+
+
+@pytest.fixture(autouse=True)
+def _fresh_snapshots(monkeypatch):
+    """On a busy machine a small store would pass for a large one, and be shown a moment late."""
+    monkeypatch.setattr(snapshots, "_QUICK_S", 20)
+    monkeypatch.setattr(snapshots, "_FIRST_WAIT_S", 20)
 
 
 @pytest.fixture

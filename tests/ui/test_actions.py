@@ -4,7 +4,7 @@ import pytest
 
 import castore
 from tests.helpers import records
-from tests.ui.conftest import links, run, ship
+from tests.ui.conftest import link_to, run, ship
 
 
 def signed(store, name, kind):
@@ -12,7 +12,7 @@ def signed(store, name, kind):
 
 
 def offered(visitor, page, part):
-    return next(each for each in links(visitor.page(page)) if part in each)
+    return link_to(visitor.page(page), part)
 
 
 @pytest.mark.parametrize(
@@ -88,6 +88,28 @@ def test_a_group_is_the_threads_that_were_shown_as_they_were_shown(store, visito
     said = visitor.confirm("/do/cancel", form, code=409)
     assert "Cancelled stays 2 refused" in said
     assert [each.status for each in threads] == ["cancelled", "pending", "stalled", "stalled"]
+
+
+def test_each_of_a_group_gets_its_own_gate_or_step(store, visitor):
+    @castore.step(name="check", raises=ValueError)
+    def check(n):
+        if n:
+            raise ValueError("not yet")
+
+    @castore.handler("job", retry=castore.Retry(attempts=1))
+    def job(checks):
+        castore.ask("legal/sign#off")
+        return [check(n == checks) for n in range(1, checks + 1)]
+
+    threads = [run(store, f"t{n}", job, n) for n in (1, 2)]
+    assert "2 waiting asks 'legal/sign#off'" in visitor.read("/")
+    visitor.confirm(offered(visitor, "/", "/do/answer?group"), choice="yes")
+    threads = [run(store, f"t{n}", job, n) for n in (1, 2)]
+    visitor.confirm(offered(visitor, "/", "/do/retry?group"))
+    assert [records(store, t.name, "retry")[0]["forget"] for t in threads] == [
+        ["check#1"],
+        ["check#2"],
+    ]
 
 
 def test_all_that_fit_a_search_can_be_chosen(store, visitor):

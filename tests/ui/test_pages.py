@@ -13,15 +13,11 @@ from castore.heartbeat import presence
 from castore.schema.records import STATUSES
 from castore.ui import snapshots
 from tests.helpers import flip, manifest, rows, wait_for
-from tests.ui.conftest import Visitor, at, links, run, ship, words
+from tests.ui.conftest import Visitor, at, link_to, links, run, ship, words
 
 
 def listed(visitor, query):
     return re.findall(r'<tr id="row-([^"]*)"', visitor.page(f"/threads?{query}"))
-
-
-def link_to(page, part):
-    return next(each for each in links(page) if part in each)
 
 
 def test_an_empty_store_says_so_on_every_page(visitor):
@@ -200,6 +196,14 @@ def test_a_damaged_thread_is_shown_and_spoils_no_page(store):
     assert "Left out: 1 damaged" in visitor.read("/do/cancel?thread=hurt&thread=whole")
 
 
+def test_a_thread_that_has_lost_its_name_needs_attention(store, visitor):
+    store.thread("whole").save({})
+    store.run(len, "", thread="done")
+    store.beat()
+    store._root.dir.remove("threads/done")
+    assert "1 damaged" in visitor.read("/")
+
+
 def test_a_slow_snapshot_holds_up_no_request(monkeypatch):
     monkeypatch.setattr(snapshots, "_FIRST_WAIT_S", 0)
     monkeypatch.setattr(snapshots, "_QUICK_S", 0)
@@ -233,4 +237,9 @@ def test_the_demo_leaves_something_of_every_kind(store, cli, visitor):
         assert at(name, tab) in links(visitor.page(at(name)))
     assert "payments" in visitor.read("/capacity")
     assert len(store.schedules()) == 3
-    assert "has the samples already" in cli("demo", "--samples", code=1).stderr
+
+
+def test_samples_stay_out_of_a_store_that_is_in_use(store, cli):
+    thread = store.stage("real/work", thread="t")
+    assert "only into a new one" in cli("demo", "--samples", code=1).stderr
+    assert (len(store.threads()), thread.status) == (1, "pending")

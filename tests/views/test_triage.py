@@ -82,6 +82,16 @@ def test_status_puts_stalls_first_and_fits_a_screen(store, cli):
     assert cli("status", "--all").stdout.count(" retry ") == 22
 
 
+@needs("bash")
+@pytest.mark.parametrize(
+    "error", ["[Errno 5] for o-{}?", "it's o-{}\nand more", "o-{} " + "x" * 300]
+)
+def test_a_group_s_command_moves_just_its_members(store, cli, error):
+    stall(store, **{f"o-{n}": error.format(n) for n in range(3)}, other="broken", asks="")
+    paste(cli, next(line for line in cli("status").stdout.splitlines() if "--cause" in line))
+    assert [each.name for each in store.threads(status="pending")] == ["o-0", "o-1", "o-2"]
+
+
 def test_the_released_fixes_stand_beside_their_data(store, cli):
     stall(store, asks="", broken="no")
     asks, broken = rows(cli("status", "--json"))[0]["stuck"]
