@@ -26,7 +26,7 @@ LAYERS = [
     "upkeep schedules",
     "heartbeat views.health",
     "checkpoint children schedule thread store",
-    "langgraph drill report testing demo torch lightning transformers",
+    "langgraph drill report ui testing demo torch lightning transformers",
     "cli __main__ __init__",
 ]
 
