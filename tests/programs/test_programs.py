@@ -25,7 +25,7 @@ def test_every_construct_is_among_them():
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    "fix", ["errors", "changes", "equal values", "interruptions", "order", "timers"]
+    "fix", ["errors", "changes", "equal values", "interruptions", "order", "timers", "threads"]
 )
 def test_undoing_a_fix_makes_them_disagree(fix):
     said = python("-m", "tests.programs", 0, 320, fix, code=1).stderr

@@ -1,6 +1,6 @@
 """Taking a part of replay out, to show that the generated programs need it."""
 
-from castore.runs.replay import calls, changes, failures, run, turnstile
+from castore.runs.replay import calls, changes, failures, rota, run, turnstile
 
 
 def undo(fix):
@@ -17,6 +17,8 @@ def undo(fix):
         run.Run.handling = lambda self, error=None: [error] if error and self.closed else []
     elif fix == "order":
         turnstile.Turnstile._is_still = lambda self: self._ticks > 8
+    elif fix == "threads":
+        rota.turn_for = lambda _: None
     elif fix == "timers":
         turnstile.timers.names = lambda _: ()
     else:

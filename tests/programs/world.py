@@ -6,7 +6,7 @@ import functools
 import os
 import random
 import subprocess
-import threading  # noqa: F401 - for the handlers
+import threading
 import zlib
 
 import castore
@@ -83,6 +83,19 @@ async def then(first, last):
         await first()
     finally:
         await last()
+
+
+def race_in_threads(slow, fast):
+    over, order = threading.Event(), []
+
+    def item(is_fast):
+        try:
+            order.append(fast() if is_fast else slow(over))
+        finally:
+            is_fast and over.set()
+
+    castore.map(item, [False, True])
+    return order
 
 
 class World:
@@ -205,6 +218,14 @@ class World:
         def chore(number, seen):
             world._begin()
             return world._do(number, seen)
+
+        sooner = castore.step(name="sooner")(chore.__wrapped__)
+
+        @castore.step
+        def second(number, seen, over):
+            if not over.event.wait(2):  # an interruption has kept the other from starting
+                raise Flake
+            return number
 
         @castore.handler("errand", retry=castore.Retry(attempts=10_000))
         def errand(number, seen, how):

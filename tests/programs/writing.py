@@ -17,7 +17,7 @@ class Writer:
 
     SYNC = "step step once mutate alike fail fail_in_map cleanup cleanup loop branch map map_set"
     SYNC += " gate flaky patched emit receive send_self step_timeout limited cached"
-    SYNC += " child children first"
+    SYNC += " child children first thread_race"
     ASYNC = "gather gather gather_errors race race timeout late_timeout wait_timeout group"
     ASYNC += " group_fails poll share semaphore"
 
@@ -155,6 +155,11 @@ class Writer:
         return (
             f"log.append({self.wait}castore.map(lambda n: {self.call('work', 'n')}, some_set()))\n"
         )
+
+    def thread_race(self, depth, banned):
+        self.is_sequential = False
+        slow, fast = self.call("second", "key(over)"), self.call("sooner")
+        return f"log.append(race_in_threads(lambda over: {slow}, lambda: {fast}))\n"
 
     def branches(self, depth, banned):
         made = [self.function(depth, banned) for _ in range(2)]
