@@ -51,6 +51,7 @@ class Trial:
             assert not again, f"recorded steps ran again: {again}"
             self.records = [json.loads(line) for line in self.manifest.read_bytes().splitlines()]
             done = {r["slot"] for r in self.records if r["kind"] == "step" and "error" not in r}
+            self._check_failures()
             status = next(r["status"] for r in reversed(self.records) if "status" in r)
             if status in ("done", "cancelled"):
                 return status == "done" and self.store.thread("t").result()
@@ -163,6 +164,8 @@ class Trial:
     def _check(self):
         for effect, count in self.effects.items():
             assert count == 1 or "pay" not in effect, f"{effect} happened {count} times"
+
+    def _check_failures(self):
         failures = {
             each["error"]["type"].rpartition(".")[2]
             for each in self.records

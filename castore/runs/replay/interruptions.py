@@ -53,7 +53,7 @@ def _signal_handled(frame: FrameType, caller: FrameType) -> int | None:
         if interrupted is caller and isinstance(number, int):
             return number
     # It may have deleted them, as unused.
-    if any(each is caller for each in given) or not set(names) <= frame.f_locals.keys():
+    if any(each is caller for each in given) or set(names).difference(frame.f_locals):
         return next((each for each in _STOPS if _code_of(signal.getsignal(each)) is code), None)
     return None
 
