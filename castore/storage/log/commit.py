@@ -50,6 +50,7 @@ def commit(
     *,
     landed: Callable[[tuple[Header, R]], object] | None = None,
     at_once: bool = False,
+    linger_s: float = 0.0,
 ) -> R | None:
     """Append the record that `decide` gives, with the values that `pack` plans, and return it.
 
@@ -57,7 +58,8 @@ def commit(
     or raises to refuse. It may be called several times and on any thread, so it changes nothing.
     `landed` is called once the record is durable, before anything else is decided for the thread.
 
-    `at_once` is for records that must be quick. Their `landed` must be a built-in.
+    `at_once` is for records that must be quick. Their `landed` must be a built-in. A record that
+    another is about to follow waits up to `linger_s` for it, so that the two share a sync.
 
     Raises Moved, with nothing appended, if the caller must look the thread up and plan again.
     """
@@ -78,6 +80,7 @@ def commit(
         with Scratch(root, log.impulse, require_wanted) as scratch:
             # 2. With no lock held, and on the caller's thread: plan the values, and write blobs.
             entry = Entry(decide, scratch, landed)
+            entry.linger_s = linger_s
             if pack:
                 with Packer(root, log, scratch) as packer:
                     entry.values = pack(packer)

@@ -39,6 +39,7 @@ class Entry(Generic[R]):
         self.scratch, self._decide, self.landed = scratch, decide, landed
         self.values: dict[str, Value] | None = None
         self.stored = 0
+        self.linger_s = 0.0
         self.record: R | None = None
 
     def make(self, log: Log) -> R | None:
@@ -61,6 +62,8 @@ class _Waiter:
         self.entry, self.context = entry, copy_context()  # which holds its writer's claims
         self.turn = threading.Lock()  # released when it has been served, or is to lead
         self.turn.acquire()
+        self.company = threading.Lock()  # released when another joins the queue behind it
+        self.company.acquire()
         self.served = False
         self.error: BaseException | None = None
 
@@ -165,8 +168,12 @@ def _queue_up(root: Root, log: Log, waiter: _Waiter) -> None:
     with log.queue_mutex:
         log.queue.append(waiter)
         leads = len(log.queue) == 1
+        if len(log.queue) == 2 and log.queue[0].company.locked():
+            log.queue[0].company.release()
     if not leads:
         waiter.turn.acquire()
+    elif waiter.entry.linger_s:
+        waiter.company.acquire(timeout=waiter.entry.linger_s)
     if waiter.served:
         return
     group = [waiter]
