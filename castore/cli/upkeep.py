@@ -97,8 +97,7 @@ def rm(
     **options: Any,
 ) -> None:
     """Delete threads, and every byte that only they hold."""
-    store = common.open_store()
-    root = store._root
+    root = common.open_root()
     query, damaged = Query.of(**choosing.given(options)), list[str]()
     names = list(dict.fromkeys(threads))
     if not names:
@@ -108,25 +107,40 @@ def rm(
     elif query:
         names = [name for name in names if access.existing(root, name, partial(query.fits, root))]
     chosen = set(names) if query else set()
-    ids = [_check_removable(root, name, force) for name in names]
+    folders = {name for name in names if _is_damaged_folder(root, name)}
+    ids = ["" if name in folders else _check_removable(root, name, force) for name in names]
     for name in names if with_forks and "" in ids else ():
         access.existing(root, name, id)  # raises: the forks of a damaged thread can't be found
     for name in forks.descendants(root, set(ids)) if with_forks else ():
         _check_removable(root, name, force)
         names.append(name)
     names = list(dict.fromkeys(names))
-    for name in reversed(
-        names
-    ):  # forks first, so that they can still be found if this is cut short
-        if not dry_run and name not in chosen:
-            store.thread(name).delete()
-        elif not dry_run and not _delete_if_it_fits(root, name, query, force):
+
+    def delete(name: str) -> bool:
+        if name in chosen:
+            return _delete_if_it_fits(root, name, query, force)
+        impulse = name if name in folders else layout.impulse_of(name)
+        access.retrying(root, name, partial(removal.delete, root, impulse))
+        return True
+
+    for name in reversed(names):  # forks first, so that a second try can still find them
+        if not dry_run and not delete(name):
             continue
         text = f"{'would delete' if dry_run else 'deleted'} {name!r}"
         output.result(as_json, {"thread": name, "dry_run": dry_run}, text)
     if not names and not as_json:
         output.say("no thread fits")
     _fail_on(damaged)
+
+
+def _is_damaged_folder(root: Root, name: str) -> bool:
+    """A thread that has lost its manifest is known only by its folder's name."""
+    try:
+        if layout.is_impulse(name) and layout.impulse_of(name) != name:
+            access.visit(root, name, bool)
+    except Damaged:
+        return True
+    return False
 
 
 def _delete_if_it_fits(root: Root, name: str, query: Query, force: bool) -> bool:

@@ -289,3 +289,11 @@ def test_stray_files_are_no_damage(either_mount, shop, cli):
     store.thread("desktop.ini").save({"n": 1})
     assert reopen(store).thread("desktop.ini").load() == {"n": 1}
     assert store.verify(repair=True) == []
+
+
+def test_the_rm_that_is_suggested_works_for_any_name(store, cli):
+    store.stage(order, thread="Order/17")
+    shutil.rmtree(home := folder(store, "Order/17"))
+    assert f"castore rm {home.name}" in cli("verify", code=1).output
+    cli("rm", home.name)
+    assert (damage(store), store.threads()) == ([], [])
