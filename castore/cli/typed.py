@@ -93,6 +93,7 @@ _SCALARS: dict[object, tuple[Callable[[str], object], str]] = {
     timedelta: (lambda text: timedelta(seconds=units.seconds(text)), "a duration, as in 1h30m"),
 }
 _CONTAINERS = (list, tuple, set, frozenset, dict)
+_TAGGED = {getattr(kind, "__name__", "").lower(): kind for kind in (*_SCALARS, *_CONTAINERS)}
 
 
 def _members(kind: object) -> list[object]:
@@ -128,7 +129,7 @@ def _reader(kind: object, what: str) -> tuple[Callable[[str], object], str] | No
         except (TypeError, NameError):  # its items are of a type that only the application knows
             return msgspec.convert(given, origin)
 
-    return container, f"JSON for {getattr(kind, '__name__') if kind is origin else kind}"  # noqa: B009
+    return container, f"JSON for {kind.__name__ if isinstance(kind, type) else kind}"
 
 
 def read(text: str, kind: object, what: str, more_hint: str = "") -> object:
@@ -152,9 +153,7 @@ def edit(text: str, old: object, key: str) -> object:
     """A new value of the type that the old one has, or null. `old` is a view of that."""
     kind: object = type(old)
     if isinstance(old, dict) and "$" in old:
-        kind = {getattr(k, "__name__", "").lower(): k for k in (*_SCALARS, *_CONTAINERS)}.get(
-            old["$"]
-        )
+        kind = _TAGGED.get(old["$"])
     if text.strip() in _NULLS or kind in (NoneType, None):
         return guess(text, key)
     if text.startswith('"'):
