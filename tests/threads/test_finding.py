@@ -353,3 +353,21 @@ def test_rm_spares_a_thread_that_has_stopped_fitting(store, stalls, cli, monkeyp
     monkeypatch.setattr(listing, "find", then_retry)
     cli("rm", "--status", "stalled")
     assert names(store) == ["b", "d"]
+
+
+def test_a_graphs_labels_outlive_pruning_and_go_with_a_copy(store):
+    from langgraph.graph import START, MessagesState, StateGraph
+
+    from castore.langgraph import CastoreSaver
+
+    builder = StateGraph(MessagesState).add_node("reply", lambda _: {}).add_edge(START, "reply")
+    graph = builder.compile(checkpointer=(saver := CastoreSaver(store)))
+    store.thread("chat").label(user="ann")
+    for _ in range(2):
+        graph.invoke({"messages": ["hi"]}, {"configurable": {"thread_id": "chat"}})
+    assert names(store, labels={"user": "ann"}) == ["chat"]
+    assert store.prune(keep_last=1)
+    saver.copy_thread("chat", "copy")
+    assert names(reopen(store), labels={"user": "ann"}) == ["chat", "copy"]
+    saver.delete_thread("chat")
+    assert [mark.name for mark in bonds(store).glob("labels/*/*")] == ["copy"]
