@@ -17,7 +17,10 @@ def test_the_training_pages_framework_samples_run(store):
     blocks = re.findall(r"(?ms)^```py\n(.*?)^```", (REPO / "docs/training.md").read_text())
     assert len(blocks) == 4
     Path("samples.py").write_text("\n".join([*blocks, "print(len(store.threads()), 'threads')"]))
-    assert python("samples.py").stdout.endswith("4 threads\n")
+    python("samples.py", "--crash", code=-9)
+    said = python("samples.py").stdout
+    assert said.startswith("starting after step 6")
+    assert said.endswith("4 threads\n")
 
 
 def test_the_training_example_ends_with_the_same_weights():
