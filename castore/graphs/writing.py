@@ -86,7 +86,9 @@ def _is_late(record: Node, head: Node | None) -> bool:
     return bool(head and not record.edit and record.parent != head.id and record.id < head.id)
 
 
-def put_writes(root: Root, log: Log, record: Writes, encoded: Mapping[str, Encoded]) -> None:
+def put_writes(
+    root: Root, log: Log, record: Writes, encoded: Mapping[str, Encoded], linger_s: float = 0.0
+) -> None:
     """Commit one task's writes, all or none. `encoded` is keyed `SLOT:CHANNEL`."""
 
     def pack(packer: Packer) -> dict[str, Value]:
@@ -105,7 +107,7 @@ def put_writes(root: Root, log: Log, record: Writes, encoded: Mapping[str, Encod
             return status.unmarked(record)
         return _marked(record, log.state, [*lookup.write_records(log, "", record.id), record])
 
-    commit(root, log, decide, pack)
+    commit(root, log, decide, pack, linger_s=linger_s)
 
 
 def _marked(record: R, state: State, writes: Sequence[Writes]) -> R:

@@ -25,6 +25,7 @@ class Sightings:
         self._live: deque[str] = deque(maxlen=_IDS)
         self._dead: deque[str] = deque(maxlen=8 * _IDS)
         self.turn = threading.Lock()
+        self.has_deltas = False  # LangGraph then holds a checkpoint until its writes are in
         self.restarted = True  # whether a run has looked for the head since the deletion
 
     @property

@@ -2,7 +2,6 @@
 
 import logging
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import nullcontext
 from typing import Any, NamedTuple
 
 from langchain_core.runnables import RunnableConfig
@@ -29,6 +28,13 @@ from castore.system import shelter
 from castore.threads import labelling, retention
 
 logger = logging.getLogger("castore.langgraph")
+
+
+_LINGER_S = 0.001
+
+
+def _is_large(encoded: Mapping[str, Encoded]) -> bool:
+    return any(not isinstance(data, bytes) or len(data) > RAW_BYTES for _, data in encoded.values())
 
 
 class Writer(NamedTuple):
@@ -78,6 +84,8 @@ class Writer(NamedTuple):
                 encoded | serializing.dump_channels(serde, values, rest) if rest else encoded
             )
             record = writing.new_node(ns, id, parent_id, merged, {*values, *inherited})
+            if record.rebuilt:
+                sightings(self.root, log.name).has_deltas = True
             writing.put_node(self.root, log, record, everything, parent, inherited.values())
             if self.keep_last and not ns:
                 retention.keep_up(self.root, log.name, log.state, self.keep_last)
@@ -85,7 +93,12 @@ class Writer(NamedTuple):
         def finish() -> RunnableConfig:
             under = writing.new_node(ns, id, None, merged, ()).under if ns else None
             self._write(
-                str(thread_id), ns if parent_id else "", parent_id or under, id, encoded, write
+                str(thread_id),
+                ns if parent_id else "",
+                parent_id or under,
+                id,
+                _is_large(encoded),
+                write,
             )
             return serializing.config_of(thread_id, ns, id)
 
@@ -109,7 +122,7 @@ class Writer(NamedTuple):
         ns: str,
         anchor: str | None,
         own: str | None,
-        encoded: Mapping[str, Encoded],
+        is_large: bool,
         write: Callable[[Log], None],
     ) -> None:
         seen = sightings(self.root, name)
@@ -125,9 +138,11 @@ class Writer(NamedTuple):
         # A checkpoint and its neighbouring writes hold the same bytes, and the later can refer to
         # the earlier only if it waits for it. Small ones gain more by being planned side by side.
         # A new thread's first writes also take turns, or each would try to make it.
-        large = any(len(part) > RAW_BYTES for each in encoded.values() for part in each.segments())
-        with seen.turn if large or not seen.exists else nullcontext():
-            access.using(self.root, name, admitted)
+        if is_large or not seen.exists:
+            with seen.turn:
+                if is_large or not seen.exists:
+                    return access.using(self.root, name, admitted)
+        return access.using(self.root, name, admitted)
 
     def prepare_writes(
         self, config: RunnableConfig, writes: Sequence[tuple[str, Any]], task: str, task_path: str
@@ -136,10 +151,13 @@ class Writer(NamedTuple):
         if id is None:
             raise UsageError("the config names no checkpoint", hint="pass the one put() returned")
         encoded = serializing.dump_writes(self.serde, writes)
+        is_large, name = _is_large(encoded), str(thread_id)
 
         def write(log: Log) -> None:
-            writing.put_writes(self.root, log, Writes(id, task, ns, task_path), encoded)
+            # The step's checkpoint comes just after its writes, and the two can share a sync. Not
+            # if the task has failed or asked, or the checkpoint has come or will wait for this.
+            is_followed = not is_large and min(encoded)[0] != "-" and (ns or log.state.top <= id)
+            linger_s = _LINGER_S if is_followed and not sightings(self.root, name).has_deltas else 0
+            writing.put_writes(self.root, log, Writes(id, task, ns, task_path), encoded, linger_s)
 
-        return lambda: (
-            self._write(str(thread_id), ns, id, None, encoded, write) if encoded else None
-        )
+        return lambda: self._write(name, ns, id, None, is_large, write) if encoded else None

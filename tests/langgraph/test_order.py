@@ -2,6 +2,7 @@
 
 import asyncio
 import sqlite3
+import threading
 from functools import partial
 
 import pytest
@@ -9,7 +10,7 @@ from langgraph.checkpoint.base import empty_checkpoint
 from langgraph.checkpoint.sqlite import SqliteSaver
 
 from castore.langgraph import CastoreSaver
-from tests.helpers import disk_bytes, prose, reopen
+from tests.helpers import disk_bytes, prose, records, reopen, wait_for
 from tests.langgraph.test_saver import T, build, chat
 
 
@@ -105,8 +106,9 @@ def test_a_filters_key_may_be_a_path(store):
 def test_a_sliding_window_is_stored_as_deltas_in_any_order(store, writes_come_first, is_sent_back):
     """As a graph whose node returns the window, and whose input may be that window too."""
     saver, head, sizes, before = CastoreSaver(store), T, [], {}
+    text = prose(106_000)
     for turn in range(6):
-        window = [prose(1000, 1000 * n) for n in range(turn, turn + 100)]
+        window = [text[1000 * n :][:1000] for n in range(turn, turn + 100)]
         started = before | {"__start__": {"window": window} if is_sent_back else {"turn": turn}}
         at = {"configurable": {"thread_id": "t", "checkpoint_id": f"{turn}a"}}
         calls = [
@@ -124,3 +126,18 @@ def test_a_sliding_window_is_stored_as_deltas_in_any_order(store, writes_come_fi
 def put_values(saver, config, id, values):
     checkpoint = empty_checkpoint() | {"id": id, "channel_values": values}
     return saver.put(config, checkpoint, {}, dict.fromkeys(values, id))
+
+
+def test_a_steps_writes_wait_for_its_checkpoint_and_share_its_sync(store, monkeypatch):
+    monkeypatch.setattr("castore.langgraph.writing._LINGER_S", 3600)
+    saver = CastoreSaver(store)
+    head = put_values(saver, T, "1", {"n": 1})
+    saver.put_writes(head, [("__error__", "no checkpoint follows this")], "task")
+    writer = threading.Thread(target=saver.put_writes, args=(head, [("n", 2)], "task"), daemon=True)
+    writer.start()
+    wait_for(lambda: store._root.logs.get("t").queue)
+    put_values(saver, head, "2", {"n": 2})
+    writer.join()
+    saver.put_writes(head, [("n", 2)], "after its checkpoint")
+    grouped = [(each["kind"], "group" in each) for each in records(store, "t")[-3:]]
+    assert grouped == [("writes", False), ("checkpoint", True), ("writes", False)]
