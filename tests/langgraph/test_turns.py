@@ -1,9 +1,12 @@
 """A chat's turns: their ids, their queue, their settings and their ends."""
 
 import asyncio
+import itertools
 import os
+import random
 import signal
 import threading
+import traceback
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
@@ -122,6 +125,57 @@ def test_a_cancel_ends_the_queued_turns_too(store):
     assert texts(store.run(job, said("c"), thread="t")) == ["c", "C"]
     with pytest.raises(castore.Cancelled):
         store.run(job, said("b"), thread="t", turn="b")
+
+
+def test_a_stopped_turn_raises_cancelled_though_the_next_has_been_staged(store):
+    def node(state):
+        if len(state["messages"]) == 1:
+            store.thread("t").cancel()
+            enqueue(store, job, "b")
+        return echo(state)
+
+    graph, job = chat(store, node)
+    with pytest.raises(castore.Cancelled):
+        store.run(job, said("a"), thread="t")
+    store.beat([job])
+    assert texts(graph.get_state(T).values) == ["a", "b", "B"]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("seed", range(3))
+def test_workers_that_race_and_are_killed_take_every_turn_once(store, seed):
+    def work(name, rng):
+        own, commits, last = reopen(store), itertools.count(), rng.randrange(4, 30)
+        own._root.on_commit = lambda _: next(commits) >= last and die()
+        _, job = chat(own, retry=castore.Retry(attempts=1000))
+        for text in (f"{name}{n}" for n in range(4)):
+            state = own.run(job, said(text), thread="t", turn=text, if_busy="enqueue")
+            assert texts(state)[-2:] == [text, text.upper()]
+
+    def start(name):
+        own = random.Random(rng.random())
+        if not (pid := os.fork()):
+            try:
+                work(name, own)
+                os._exit(0)
+            finally:
+                traceback.print_exc()
+                os._exit(1)
+        return pid
+
+    rng, kills = random.Random(seed), 0
+    workers = {start(name): name for name in "abc"}
+    while workers:
+        pid, status = os.wait()
+        if pid not in workers:  # an earlier test has left it
+            continue
+        name, code = workers.pop(pid), os.waitstatus_to_exitcode(status)
+        assert code in (0, -9)
+        if code:
+            workers[start(name)], kills = name, kills + 1
+    found = texts(chat(store)[0].get_state(T).values)
+    assert (found[1::2], kills > 0) == ([text.upper() for text in found[::2]], True)
+    assert sorted(found[::2], key=lambda text: text[0]) == [c + n for c in "abc" for n in "0123"]
 
 
 def test_a_node_that_queues_a_turn_on_its_own_thread_does_not_wait_for_itself(store):

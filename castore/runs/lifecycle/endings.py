@@ -4,6 +4,7 @@ from typing import Any
 
 from castore import units
 from castore.errors import Abort, Cancelled, Conflict, Held, Waiting
+from castore.graphs import turns
 from castore.runs.replay import failures
 from castore.schema import records as r
 from castore.storage.content.reading import Reader
@@ -42,12 +43,19 @@ class _CancelledUnderWay(Cancelled, Conflict):
     """For the attempt that a cancel has stopped, whose next write was refused."""
 
 
-def cancelled(log: Log, at: int = 0, *, under_way: bool = False) -> Cancelled:
+def cancelled(log: Log, at: int = 0, kind: type[Cancelled] = Cancelled) -> Cancelled:
     record = log.get(at or log.state.outcome, r.Cancel)
-    return (_CancelledUnderWay if under_way else Cancelled)(
+    return kind(
         f"thread {log.name!r} was cancelled by {record.by}: {record.why or 'no reason given'}",
         hint="use another thread name, or go on from one of its steps with `castore fork`",
     )
+
+
+def cancelled_under_way(seq: int, log: Log) -> Cancelled | None:
+    """If that work was cancelled. A graph may have been given its next turn since."""
+    at = turns.index(log).outcomes.get(seq) if log.state.shape == "graph" else log.state.outcome
+    is_cancelled = at and isinstance(log.record_at(at), r.Cancel)
+    return cancelled(log, at, _CancelledUnderWay) if at and is_cancelled else None
 
 
 def recorded_result(root: Root, log: Log, at: int = 0) -> Any:

@@ -164,9 +164,9 @@ def _fail(scope: Scope, error: BaseException) -> BaseException:
         how = f"{described.type}: {described.message}"
         run.with_log(lambda log: hold_unsettled(run.root, log, how))
     except Error as problem:
-        if isinstance(error, Conflict) and run.state.status == "cancelled":
+        if isinstance(error, Conflict):
             with suppress(Error):
-                return run.with_log(partial(endings.cancelled, under_way=True))
+                return run.with_log(partial(endings.cancelled_under_way, run.job.seq)) or error
         if not isinstance(problem, Conflict) and not isinstance(error, Error):
             failures.add_note(error, f"castore could not record this failure: {problem}")
     return error

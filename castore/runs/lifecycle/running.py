@@ -115,6 +115,8 @@ class _TurnsAhead:
 
     def _is_in_anothers_hands(self, log: Log) -> bool:
         turn = self._request.turn
+        if turn is None and log.state.job and turns.is_busy(log.state):
+            return False  # another turn has just begun, and this one has yet to join the queue
         is_over = turn and not self._is_queued(log) and turn.seq != turns.current(log)
         return not is_over and claims.is_claimed(log) and not starting.is_ours(log)
 

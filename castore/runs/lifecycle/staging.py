@@ -1,5 +1,6 @@
 """Putting work on a thread: its handler's path, its arguments and its policy."""
 
+import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -271,11 +272,17 @@ class Request(Prepared):
         )
 
 
+@functools.lru_cache(maxsize=256)
+def _stand_in(path: str) -> Handler[..., Any]:
+    """For work that is staged by its path alone."""
+    return Handler(path, lambda *args, **kwargs: None)
+
+
 def bind(
     target: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
 ) -> tuple[Handler[..., Any], Arguments]:
     if isinstance(target, str):
-        return Handler(target, lambda *args, **kwargs: None), Arguments.of(args, kwargs, [])
+        return _stand_in(target), Arguments.of(args, kwargs, [])
     handler = as_handler(target)
     return handler, handler._bind(args, kwargs)
 
