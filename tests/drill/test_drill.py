@@ -203,6 +203,7 @@ WORKFLOW = """
 SCRIPT = ("--answer", "order=7", "--answer", "send it?=true")
 
 
+@pytest.mark.slow
 def test_it_drills_children_messages_restarts_and_streams(app):
     module = app(WORKFLOW % "item")
     (report,) = rows(command("drill", f"{module}:job", *SCRIPT, "--sample", 3, "--json"))

@@ -148,6 +148,7 @@ def test_a_rate_has_no_burst_and_a_replay_does_not_wait(store, clock):
     assert clock.time == starts[-1]
 
 
+@pytest.mark.slow
 def test_death_frees_a_place(store, app):
     module = app("""
         @castore.step(limit=castore.Limit("vendor", concurrency=1))

@@ -81,6 +81,7 @@ def test_a_parent_and_its_child_share_a_limit_of_one(store):
     assert store.run(parent, thread="t") == "ran"
 
 
+@pytest.mark.slow
 def test_a_kill_between_staging_a_child_and_recording_it_stages_it_once(store, app):
     module = app("""
         from castore.runs.lifecycle.staging import Request

@@ -232,6 +232,7 @@ def test_sigterm_pauses_the_run_command(store, app, spawn):
     assert notes() == ["tidy"]
 
 
+@pytest.mark.slow
 def test_a_ctrl_c_in_a_sync_handlers_own_loop_runs_no_cleanup(app):
     module = app("""
         import asyncio

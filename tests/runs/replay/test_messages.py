@@ -71,6 +71,7 @@ def test_a_message_that_comes_after_the_timeout_is_for_the_next_receive(store, c
 
 
 @pytest.mark.parametrize("id", [None, "given"])
+@pytest.mark.slow
 def test_a_run_that_is_killed_as_it_sends_sends_once_and_knows_it(store, app, id):
     module = app(f"""
         from castore.runs.lifecycle import sending

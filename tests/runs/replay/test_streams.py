@@ -53,6 +53,7 @@ def test_a_stream_gives_what_this_call_emits_and_a_replay_emits_nothing(store, j
     assert damage(store) == []
 
 
+@pytest.mark.slow
 def test_a_reader_can_tell_an_abandoned_try_from_the_next(store, app):
     module = app("""
         @castore.step(retry=castore.Retry(attempts=2, delay=0))
@@ -81,6 +82,7 @@ def test_a_reader_hears_a_step_that_is_still_under_way(store):
         assert thread.result(wait=30) is True
 
 
+@pytest.mark.slow
 def test_a_late_reader_gets_every_chunk_after_its_offset(store):
     store.run(lambda: [speak(*range(n, n + 10)) for n in range(0, 2500, 10)], thread="t")
     assert values(reopen(store).thread("t"), after=1234) == [*range(1234, 2500)]
