@@ -9,7 +9,7 @@ from castore import units
 from castore.cli import common, output
 from castore.cli.output import paint
 from castore.system import clock
-from castore.text import shorten
+from castore.text import count, shorten
 from castore.views import commands, triage
 from castore.views.health import Health
 from castore.views.triage import Group, Stuck
@@ -46,7 +46,8 @@ def _summary(health: Health) -> Iterator[str]:
     yield f"store      {paint(health.root)}"
     yield f"in flight  {', '.join(counts) or 'nothing'}"
     yield f"history    {health.archived:,}"
-    yield f"last beat  {never if age_s is None else units.show_duration(age_s) + ' ago'}"
+    alive = f"{count(health.daemons, 'daemon') if health.daemons else 'no daemon'} alive"
+    yield f"last beat  {never if age_s is None else f'{units.show_duration(age_s)} ago; {alive}'}"
     for label, oldest in (("pending", health.oldest_pending), ("running", health.oldest_running)):
         if oldest:
             where = f", in step {oldest.step!r}" * bool(oldest.step)

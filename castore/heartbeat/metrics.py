@@ -35,6 +35,7 @@ class _StoreCollector(Collector):
         yield GaugeMetricFamily(
             "castore_damaged_threads", "Unreadable threads in flight.", now.damaged
         )
+        yield GaugeMetricFamily("castore_daemons", "Daemons that are alive.", now.daemons)
         if now.last_beat:
             name = "castore_last_beat_timestamp_seconds"
             yield GaugeMetricFamily(name, "When the last beat began.", now.last_beat.timestamp())

@@ -49,6 +49,12 @@ class Finder:
         self._root = root
         self._whole = Snapshot(partial(self._count, in_flight=False), rest=40)
         self._flying = Snapshot(partial(self._count, in_flight=True), rest=4)
+        self._labels = Snapshot(self._check_labels, rest=40)
+
+    def _check_labels(self) -> bool:
+        """The first search by label rebuilds their index if need be, as it must in a copy."""
+        listing.page(self._root, Query.of(labels={"any": "label"}), bool, on_damage=lambda *_: None)
+        return True
 
     def _count(self, in_flight: bool) -> Census:
         catalog.refresh(self._root, in_flight=in_flight)
@@ -61,7 +67,7 @@ class Finder:
 
     def page(self, here: Address, size: int) -> Found | None:
         """None while the store is being read for the first time."""
-        if not (census := self._whole.get()):
+        if not (census := self._whole.get()) or (here.get("label") and not self._labels.get()):
             return None
         census, damaged = self._flying.get() or census, dict[str, Damaged]()
         describe = partial(diagnosis.info, self._root)

@@ -51,9 +51,11 @@ class Snapshot(Generic[T]):
         return outcome
 
     def _run(self) -> None:
-        began = time.monotonic()
+        began, outcome = time.monotonic(), self._outcome
         try:
-            self._outcome = self._take()
+            outcome = self._take()
         except Exception as error:  # for the page to show
-            self._outcome = error
-        self._began, self._cost_s = began, time.monotonic() - began
+            outcome = error
+        if self._outcome is None:  # it filled the caches, so its cost says little of the next
+            self.expire()
+        self._began, self._cost_s, self._outcome = began, time.monotonic() - began, outcome

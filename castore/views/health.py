@@ -7,7 +7,7 @@ from functools import partial
 
 from castore import units
 from castore.errors import Damaged, Error
-from castore.heartbeat import ledger
+from castore.heartbeat import ledger, presence
 from castore.heartbeat.agenda import Agenda, Entry
 from castore.runs.lifecycle import resolutions
 from castore.schema import records as r
@@ -48,6 +48,7 @@ class Health:
     warnings: list[str]
     oldest_pending: Oldest | None = None
     oldest_running: Oldest | None = None
+    daemons: int = 0  # that are alive
 
 
 def health(
@@ -81,6 +82,7 @@ def health(
             warnings=root.mount.risks,
             oldest_pending=_oldest(root, [e for e in entries if statuses[e.impulse] == "pending"]),
             oldest_running=_oldest(root, [e for e in entries if statuses[e.impulse] == "running"]),
+            daemons=len(presence.daemons(root)),
         )
 
 

@@ -154,6 +154,26 @@ def test_a_graph_s_chat_is_shown_as_messages(store, visitor):
     assert said.endswith('user Wet? assistant weather ({"city": "Oslo"}) tool rain')
 
 
+def test_a_graph_s_interrupt_is_answered_only_if_a_handler_drives_it(store, visitor):
+    from langgraph.graph import START, StateGraph
+    from langgraph.types import interrupt
+
+    from castore.langgraph import CastoreSaver, handler
+
+    class State(TypedDict):
+        ok: bool
+
+    graph = StateGraph(State).add_node("check", lambda _: {"ok": interrupt("Send it?")})
+    graph = graph.add_edge(START, "check").compile(CastoreSaver(store))
+    graph.invoke({"ok": False}, {"configurable": {"thread_id": "bare"}})
+    assert '"Send it?" No handler is driving it' in visitor.read("/threads/bare")
+    job = handler("check", graph)
+    run(store, "driven", job, {"ok": False})
+    visitor.confirm(link_to(visitor.page("/"), "choice=yes"), choice="yes")
+    store.beat([job])
+    assert graph.get_state({"configurable": {"thread_id": "driven"}}).values == {"ok": True}
+
+
 @pytest.mark.parametrize(
     "losses", [[3, 1, 2], [0, 0], [5], [1e308, -1e308], [5e-324, 0], [float("nan")]]
 )
@@ -215,15 +235,14 @@ def test_a_slow_snapshot_holds_up_no_request(monkeypatch):
         return taken[-1]
 
     snapshot = snapshots.Snapshot(take, rest=1e12)
-    snapshot.expire()
     assert snapshot.get() is None
-    turns.release()
-    assert wait_for(snapshot.get) == 1
-    snapshot.expire()
-    assert snapshot.get() == 1
-    turns.release(5)
+    turns.release(2)
     wait_for(lambda: snapshot.get() == 2)
-    assert taken == [1, 2]
+    snapshot.expire()
+    assert snapshot.get() == 2
+    turns.release(5)
+    wait_for(lambda: snapshot.get() == 3)
+    assert (snapshot.get(), taken) == (3, [1, 2, 3])
 
 
 def test_the_demo_leaves_something_of_every_kind(store, cli, visitor):

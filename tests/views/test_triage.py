@@ -6,6 +6,7 @@ from contextlib import suppress
 import pytest
 
 import castore
+from castore.heartbeat import presence
 from castore.views import triage
 from castore.views.commands import Command
 from tests.helpers import needs, rows
@@ -123,6 +124,23 @@ def test_a_fix_pastes_for_any_name(store, cli, name):
         (line,) = (each for each in cli(*look).stdout.splitlines() if "castore -C" in each)
         paste(cli, line.removeprefix("  fix").replace("<JSON>", "1"))
         assert thread.status == "pending"
+
+
+def test_status_and_metrics_say_whether_a_daemon_is_alive(store, cli):
+    store.beat()
+    assert "no daemon alive" in cli("status").stdout
+    with presence.present(store._root, [], [], 1):
+        assert "1 daemon alive" in cli("status").stdout
+        assert "castore_daemons 1.0" in cli("metrics").stdout
+
+
+@needs("bash")
+@pytest.mark.parametrize("name", NAMES)
+def test_an_error_s_hint_pastes_for_any_name(store, cli, name):
+    store.thread(name).save({})
+    said = cli("fork", "--", name, name, code=1).stderr
+    paste(cli, said.partition("delete it with `")[2].removesuffix("`\n"))
+    assert not store.thread(name).exists
 
 
 def test_metrics_give_the_age_of_the_oldest_work(store, cli, clock):
