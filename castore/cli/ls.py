@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 from dataclasses import asdict, replace
+from functools import partial
 from typing import Any
 
 import click
@@ -9,7 +10,6 @@ import click
 from castore import units
 from castore.cli import choosing, common, output
 from castore.errors import Damaged
-from castore.storage.log.manifest import Log
 from castore.system import clock
 from castore.text import shorten
 from castore.threads import listing
@@ -45,10 +45,8 @@ def ls(
     query = replace(query, since=None if since is None else now - since)
     damaged: dict[str, Damaged] = {}
 
-    def describe(log: Log) -> tuple[ThreadInfo, dict[str, str]]:
-        return diagnosis.info(root, log), log.state.labels
-
-    found: Iterable[tuple[ThreadInfo, dict[str, str]]]
+    describe = partial(diagnosis.info, root)
+    found: Iterable[ThreadInfo]
     if (order, limit, cursor) == ("name", None, None):  # printed as they are read
         found = listing.find(root, query, describe, damaged.__setitem__)
     else:
@@ -56,14 +54,12 @@ def ls(
         found = listing.page(root, query, describe, on_damage=damaged.__setitem__, **how)
         cursor = found.cursor
     if as_json:
-        for about, labels in found:
-            output.say_json(
-                asdict(about) | {"labels": labels} | ({"cursor": cursor} if limit else {})
-            )
+        for about in found:
+            output.say_json(asdict(about) | ({"cursor": cursor} if limit else {}))
         for name, error in damaged.items():
             output.say_json({"thread": name, "status": "damaged", "cause": error.message})
     else:
-        _print([_row(*each, now) for each in found], damaged)
+        _print([_row(about, now) for about in found], damaged)
         if cursor:
             output.say(f"there are more: add --cursor {cursor}")
     for error in damaged.values():
@@ -81,7 +77,7 @@ def _print(rows: list[list[str]], damaged: Iterable[str]) -> None:
         output.page(output.table(table[0], table[1:], [2]))
 
 
-def _row(about: ThreadInfo, labels: dict[str, str], now: float) -> list[str]:
+def _row(about: ThreadInfo, now: float) -> list[str]:
     age_s = max(0, now - about.updated.timestamp())
     return [
         output.paint(about.thread),
@@ -89,6 +85,6 @@ def _row(about: ThreadInfo, labels: dict[str, str], now: float) -> list[str]:
         str(about.op),
         f"{age_s:.0f} s ago" if age_s < 120 else f"{units.show_duration(age_s)} ago",
         output.paint(about.path or "-"),
-        output.paint(shorten(choosing.show_labels(labels), 48)),
+        output.paint(shorten(choosing.show_labels(about.labels), 48)),
         output.paint(shorten(about.cause.partition("\n")[0], 70)),
     ]

@@ -67,7 +67,6 @@ def show(thread: str | None, at: str | None, everything: bool, memory: bool, as_
         hidden = 0 if everything or as_json else max(0, len(keys) - _SHOWN_KEYS)
         kept = [*keys[: _SHOWN_KEYS // 4], *keys[_SHOWN_KEYS // 4 + hidden :]] if hidden else None
         about = asdict(diagnosis.info(root, log)) | {
-            "labels": log.state.labels,
             "origin": log.header.origin,
             "children": lineage.children(root, log),
             "questions": open_questions(root, log, as_json=True),

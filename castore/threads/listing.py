@@ -148,7 +148,11 @@ def _report(query: Query, hurt: Mapping[str, Damaged], on_damage: OnDamage) -> N
 def _rows(root: Root, query: Query, on_damage: OnDamage, recent: bool) -> Mapping[str, Row]:
     hurt: Mapping[str, Damaged]
     rows: Mapping[str, Row]
-    if query.labels or (not recent and (query.prefix or _is_in_flight(query))):
+    if query.labels and recent:
+        labelled, known = _candidates(root, query, on_damage), catalog.rows(root)
+        new, hurt = catalog.look_up(root, [each for each in labelled if each not in known])
+        rows = {each: known[each] for each in labelled if each in known} | new
+    elif query.labels or (not recent and (query.prefix or _is_in_flight(query))):
         rows, hurt = catalog.look_up(root, _candidates(root, query, on_damage))
     else:
         if not recent:

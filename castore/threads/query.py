@@ -72,13 +72,9 @@ class Query:
         )
 
     def _fits_cause(self, root: Root, log: Log) -> bool:
-        """A part of it, or with `*`, all of it. Errors are full of brackets, so those are plain."""
         from castore.views import diagnosis
 
-        cause = diagnosis.info(root, log).cause
-        if "*" not in self.cause:
-            return self.cause in cause
-        return bool(cause) and fnmatchcase(cause, re.sub(r"[?[]", r"[\g<0>]", self.cause))
+        return diagnosis.has_cause(diagnosis.info(root, log).cause, self.cause)
 
     def may_fit_impulse(self, impulse: str) -> bool:
         """As far as the folder's name can tell."""
