@@ -52,7 +52,7 @@ def served(folder):
                 base_url=url.partition("?")[0], trust_env=False, timeout=60
             ) as client:
                 client.get(url)
-                while any("Reading the store" in client.get(p).text for p in ("/", "/threads")):
+                while any("Reading the store" in client.get(p).text for p in PAGES.values()):
                     time.sleep(0.5)
                 yield client, time.perf_counter() - began
         finally:
