@@ -44,15 +44,14 @@ def watch(root: Root) -> Snapshot[Attention]:
         with root.explained():
             return health.find_lost(root)
 
-    agenda, lost = Agenda(root), Snapshot(find_lost, rest=40)
-    return Snapshot(lambda: _gather(root, agenda, lost.get()), rest=3)
+    def gather() -> Attention:
+        now = health.health(root, agenda, lost=lost.get(), known=known)
+        groups = {_key(group): group for group in triage.groups(now.stuck)}
+        oldest = {status: _oldest(root, agenda, status) for status in ("pending", "running")}
+        return Attention(now, groups, oldest)
 
-
-def _gather(root: Root, agenda: Agenda, lost: dict[str, Error] | None) -> Attention:
-    now = health.health(root, agenda, lost=lost)
-    groups = {_key(group): group for group in triage.groups(now.stuck)}
-    oldest = {status: _oldest(root, agenda, status) for status in ("pending", "running")}
-    return Attention(now, groups, oldest)
+    agenda, lost, known = Agenda(root), Snapshot(find_lost, rest=40), health.Known()
+    return Snapshot(gather, rest=3)
 
 
 def _key(group: Group) -> str:

@@ -21,6 +21,7 @@ from castore.views.commands import Command, fix
 from castore.views.triage import Stuck
 
 _NEEDS_HELP = ("failed", "stalled", "held", "unresolved")
+Known = dict[str, tuple[r.State, Stuck]]
 
 
 @dataclass(frozen=True)
@@ -57,8 +58,10 @@ def health(
     *,
     causes: bool = True,
     lost: dict[str, Error] | None = None,
+    known: Known | None = None,
 ) -> Health:
-    """A caller that repeats this keeps its `agenda`, and looks for the `lost` when it sees fit."""
+    """A caller that repeats this keeps its `agenda` and a dict for the `known` diagnoses, so that
+    an unchanged thread is not read again. It looks for the `lost` when it sees fit."""
     with root.explained():
         lost = (lost or {}) if agenda else find_lost(root)
         agenda = agenda or Agenda(root)
@@ -67,7 +70,7 @@ def health(
         statuses = {entry.impulse: _status(root, entry) for entry in entries}
         problems = lost | agenda.problems
         stuck = [Stuck(i, "damaged", e.message, e.hint) for i, e in problems.items()]
-        stuck += _stuck(root, entries, statuses) if causes else []
+        stuck += _stuck(root, entries, statuses, {} if known is None else known) if causes else []
         last, counts = ledger.last_beat(root), Counter(statuses.values())
         users = {each for each in survey.impulses(root) if not layout.seems_own(each)}
         return Health(
@@ -118,8 +121,12 @@ def _status(root: Root, entry: Entry) -> r.Status:
     return access.visit(root, entry.impulse, claims.status_of) or "running"
 
 
-def _stuck(root: Root, entries: list[Entry], statuses: dict[str, r.Status]) -> list[Stuck]:
+def _stuck(
+    root: Root, entries: list[Entry], statuses: dict[str, r.Status], known: Known
+) -> list[Stuck]:
     found, heads = [], dict[str, Entry]()
+    for impulse in known.keys() - statuses.keys():
+        del known[impulse]
     for entry in entries:
         now = statuses[entry.impulse]
         head = entry
@@ -129,16 +136,26 @@ def _stuck(root: Root, entries: list[Entry], statuses: dict[str, r.Status]) -> l
             if entry.has_resolution:
                 access.visit(root, entry.impulse, resolutions.check)
             if now in _NEEDS_HELP or (now == "waiting" and entry.state.asked):
-                about = access.visit(root, entry.impulse, lambda log: diagnosis.info(root, log))
-                if about and about.commands:
-                    step = about.step or about.commands[0].argument or ""
-                    found.append(_stuck_at(entry, about.status, about.cause, about.commands, step))
+                found += _diagnosed(root, entry, known)
             elif now == "pending" and (blocker := _blocker(root, entry, head, statuses)):
                 found.append(_stuck_at(entry, now, *blocker))
         except Error as error:
             shown = "damaged" if isinstance(error, Damaged) else now
             found.append(Stuck(entry.name, shown, error.message, error.hint))
     return found
+
+
+def _diagnosed(root: Root, entry: Entry, known: Known) -> list[Stuck]:
+    if (last := known.get(entry.impulse)) and last[0] is entry.state:
+        return [last[1]]
+    about = access.visit(root, entry.impulse, partial(diagnosis.info, root))
+    if not about or not about.commands:
+        return []
+    step = about.step or about.commands[0].argument or ""
+    stuck = _stuck_at(entry, about.status, about.cause, about.commands, step)
+    if stuck.kind in ("stall", "question") and about.status == entry.state.status:
+        known[entry.impulse] = entry.state, stuck  # any other cause can change with no new record
+    return [stuck]
 
 
 def _stuck_at(

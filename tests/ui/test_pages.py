@@ -45,6 +45,22 @@ def test_the_first_screen_has_what_needs_attention(store, visitor):
         assert f":{os.getpid()} orders/ship 3" in visitor.read("/capacity")
 
 
+def test_the_first_screen_follows_causes_as_they_change(store, visitor):
+    errors = ["second", "first"]
+
+    @castore.handler("child", retry=castore.Retry(attempts=1))
+    def child():
+        raise ValueError(errors.pop())
+
+    parent = castore.handler("parent")(lambda: castore.spawn(child).result())
+    store.stage(parent, thread="p")
+    for error in errors[::-1]:
+        for _ in range(2):
+            store.beat([parent, child])
+        assert visitor.read("/").count(f"ValueError: {error}") == 2
+        store.retry(status="stalled")
+
+
 def test_the_list_is_searched_and_paged(store, visitor):
     for number in range(53):
         store.thread(f"t-{number}").save({"n": number})
