@@ -88,7 +88,9 @@ def view(reader: Reader, record: Record, keys: Iterable[str] | None = None) -> d
     """The state at a checkpoint as inert JSON."""
     found = entries(reader.log, record)
     rebuilt = record.rebuilt if isinstance(record, r.Node) else []
-    found = select(reader.log, {**found, **dict.fromkeys(rebuilt, (record, ""))}, keys)
+    if rebuilt:  # otherwise a run's entries stay unread, but for those that are asked for
+        found = {**found, **dict.fromkeys(rebuilt, (record, ""))}
+    found = select(reader.log, found, keys)
     return {
         key: _rebuilt(reader, holder, key)
         if isinstance(holder, r.Node) and key in rebuilt
