@@ -1,7 +1,8 @@
 """castore keeps the checkpoints of long-running work in plain files, so that a crash is a pause.
 
 The public API is what this module lists in `__all__`, and likewise `castore.langgraph`,
-`castore.testing`, `castore.torch`, `castore.lightning` and `castore.transformers`.
+`castore.pydantic_ai`, `castore.testing`, `castore.torch`, `castore.lightning` and
+`castore.transformers`.
 """
 
 import importlib
@@ -68,7 +69,7 @@ if TYPE_CHECKING:
     from castore.views.health import Health
     from castore.views.questions import Question
 
-__version__ = "1.0.0"
+__version__ = "2.0.0"
 
 former_paths.install()
 

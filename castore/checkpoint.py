@@ -20,7 +20,11 @@ Keys = Iterable[str | tuple[Any, ...]]
 
 
 class Checkpoint:
-    """Its facts are at hand; its values are read when asked for: `checkpoint["epoch"]`."""
+    """One of a thread's checkpoints. Its values are read when asked for: `checkpoint["epoch"]`.
+
+    It has `thread`, `op`, `kind`, `path`, `time`, `pins` and `metrics`; and a graph's `id`, or
+    the slot of a run's `step`.
+    """
 
     def __init__(self, root: Root, log: Log, record: r.Record) -> None:
         self.thread: str = log.name

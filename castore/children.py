@@ -1,16 +1,20 @@
 """Runs that a run starts, and waits for."""
 
-from collections.abc import Iterable
-from typing import Any
+from collections.abc import Awaitable, Callable, Iterable
+from typing import Any, Generic, Literal, ParamSpec, TypeVar, overload
 
 from castore import units
 from castore.errors import UsageError
-from castore.runs.options import Target
+from castore.runs.options import Options, Target
 from castore.runs.replay import awaits, position, spawning
 from castore.thread import Thread
 
+P = ParamSpec("P")
+T = TypeVar("T")
+R = TypeVar("R", covariant=True)
 
-class Child:
+
+class Child(Generic[R]):
     """A run that this one has spawned. `thread` is a handle on it."""
 
     def __init__(self, thread: Thread) -> None:
@@ -19,18 +23,30 @@ class Child:
     def __repr__(self) -> str:
         return f"<child {self.thread.name!r}>"
 
-    def result(self) -> Any:
+    def result(self) -> R:
         """Park until it has ended. Raises its Abort or Cancelled. Not awaited."""
         return gather([self])[0]
 
 
-def spawn(target: Target, /, *args: Any, **kwargs: Any) -> Child:
+@overload
+def spawn(target: Callable[P, Awaitable[T]], /, *args: P.args, **kwargs: P.kwargs) -> Child[T]: ...
+@overload
+def spawn(target: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> Child[T]: ...
+@overload
+def spawn(target: str | Options, /, *args: Any, **kwargs: Any) -> Child[Any]: ...
+def spawn(target: Target, /, *args: Any, **kwargs: Any) -> Child[Any]:
     """Stage a handler, or a path, as a run of its own. It happens once, whatever the crash."""
     name = spawning.spawn(target, args, kwargs)
     return Child(Thread(position.handler_scope("spawn()").run.root, name))
 
 
-def gather(children: Iterable[Child], *, return_exceptions: bool = False) -> list[Any]:
+@overload
+def gather(
+    children: Iterable[Child[T]], *, return_exceptions: Literal[False] = False
+) -> list[T]: ...
+@overload
+def gather(children: Iterable[Child[T]], *, return_exceptions: bool) -> list[T | Exception]: ...
+def gather(children: Iterable[Child[Any]], *, return_exceptions: bool = False) -> list[Any]:
     """Park until they have all ended, and return their results in order. Not awaited.
 
     The first one's error is raised, or with `return_exceptions` each stands in for its result.
@@ -53,8 +69,8 @@ def gather(children: Iterable[Child], *, return_exceptions: bool = False) -> lis
 
 
 def first(
-    *awaited: Child | str, timeout: units.Duration | None = None
-) -> tuple[Child | str | None, Any]:
+    *awaited: Child[Any] | str, timeout: units.Duration | None = None
+) -> tuple[Child[Any] | str | None, Any]:
     """Park until one of these children ends, or a message of one of these names comes. Not awaited.
 
     Returns that child or name, and its value; after `timeout`, `(None, None)`. The others go on.

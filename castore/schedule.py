@@ -7,6 +7,7 @@ from datetime import datetime
 from typing import Any, get_args
 
 import msgspec
+from msgspec.structs import replace
 
 from castore import units
 from castore.errors import NotFound, UsageError
@@ -41,7 +42,7 @@ class ScheduleInfo:
 
     @property
     def when(self) -> str:
-        every = f"every {units.show_duration(self.every_s or 0)}"
+        every = f"every {units.show_period(self.every_s or 0)}"
         return f"{self.cron} {self.zone}" if self.cron else every
 
 
@@ -79,7 +80,7 @@ class Schedule:
         if request.options.at_s is not None:
             raise UsageError("a schedule's work can't have `at`", hint="use delay, or leave it out")
         encoded = {key: (v.type, b"".join(v.segments())) for key, v in request.encoded.items()}
-        job = msgspec.to_builtins(request.job)
+        job = msgspec.to_builtins(replace(request.job, trace={}))
         plan = Plan(when, missed, overlap, job, encoded, request.options.delay_s)
         with table.changing(self._root, _WAIT_S) as rows:
             row = rows.setdefault(self.name, Row(plan, Progress(clock.now())))

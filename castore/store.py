@@ -3,7 +3,6 @@
 import os
 from collections.abc import (
     AsyncGenerator,
-    Awaitable,
     Callable,
     Iterable,
     Iterator,
@@ -11,7 +10,7 @@ from collections.abc import (
     Sequence,
 )
 from functools import partial
-from typing import TYPE_CHECKING, Any, TypeVar, overload
+from typing import TYPE_CHECKING, Any
 
 from castore import units
 from castore.errors import UsageError
@@ -21,6 +20,7 @@ from castore.runs.lifecycle.staging import Request
 from castore.runs.options import Options, Target
 from castore.runs.policy import Retry
 from castore.runs.replay.gates import UNSET
+from castore.signatures import AsyncRun, Run, Stage, seen_as
 from castore.storage import config
 from castore.storage.root import Root
 from castore.thread import PathLike, Thread
@@ -43,7 +43,6 @@ if TYPE_CHECKING:
     from castore.upkeep.pruning import Action
     from castore.views.health import Health
 
-T = TypeVar("T")
 Labels = Mapping[str, labelling.Text]
 
 
@@ -111,15 +110,10 @@ class Store:
         found.cursor = names.cursor
         return found
 
-    @overload
+    @seen_as[Run]()
     def run(
-        self, handler: Callable[..., Awaitable[T]], /, *args: Any, thread: str, **kwargs: Any
-    ) -> T: ...
-    @overload
-    def run(self, handler: Callable[..., T], /, *args: Any, thread: str, **kwargs: Any) -> T: ...
-    @overload
-    def run(self, handler: Options, /, *args: Any, thread: str, **kwargs: Any) -> Any: ...
-    def run(self, handler: Any, /, *args: Any, thread: str, **kwargs: Any) -> Any:
+        self, handler: Callable[..., Any] | Options, /, *args: Any, thread: str, **kwargs: Any
+    ) -> Any:
         """Make one attempt here and now, and return the result. The same call resumes the run.
 
         Raises Waiting if it parks and Busy if another worker has it. A failure is recorded and
@@ -127,17 +121,10 @@ class Store:
         """
         return running.run_now(Request.to_run(self._root, handler, args, kwargs, thread))
 
-    @overload
+    @seen_as[AsyncRun]()
     async def arun(
-        self, handler: Callable[..., Awaitable[T]], /, *args: Any, thread: str, **kwargs: Any
-    ) -> T: ...
-    @overload
-    async def arun(
-        self, handler: Callable[..., T], /, *args: Any, thread: str, **kwargs: Any
-    ) -> T: ...
-    @overload
-    async def arun(self, handler: Options, /, *args: Any, thread: str, **kwargs: Any) -> Any: ...
-    async def arun(self, handler: Any, /, *args: Any, thread: str, **kwargs: Any) -> Any:
+        self, handler: Callable[..., Any] | Options, /, *args: Any, thread: str, **kwargs: Any
+    ) -> Any:
         """As `run`, in the running event loop. A sync handler runs in a thread."""
         from castore.runs.lifecycle.awaiting import arun
 
@@ -160,6 +147,7 @@ class Store:
         ask = partial(Request.to_run, self._root, handler, args, kwargs, thread)
         return streaming.astream(ask)
 
+    @seen_as[Stage]()
     def stage(
         self,
         handler: Target,
@@ -224,6 +212,7 @@ class Store:
         return schedule
 
     def schedules(self) -> "list[ScheduleInfo]":
+        """All of them, by name."""
         from castore.schedule import describe
         from castore.schedules import table
 
@@ -243,10 +232,12 @@ class Store:
         """
         from castore.heartbeat.app import App
         from castore.heartbeat.beating import Heartbeat
+        from castore.heartbeat.crews import Borrowed
 
         self._root.reload()
         app = None if handlers is None else App(handlers)
-        return Heartbeat(self._root, app, executor, on_stall).beat(waiting=True)
+        crew = None if executor is None else Borrowed(self._root, executor)
+        return Heartbeat(self._root, app, crew, on_stall).beat()
 
     def retry(
         self,
@@ -313,6 +304,7 @@ class Store:
         return batches.apply(self._root, threads, query, dry_run, action)
 
     def health(self) -> "Health":
+        """What is in flight and what is stuck, as `castore status` shows it."""
         from castore.views.health import health
 
         return health(self._root)
@@ -370,5 +362,5 @@ def _names(threads: Sequence[str] | None) -> Sequence[str] | None:
 
 
 def _age(age: units.Duration | None, what: str) -> float | None:
-    read = config.age if isinstance(age, str) else units.seconds
+    read = units.age if isinstance(age, str) else units.seconds
     return None if age is None else read(age, what)

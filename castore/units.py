@@ -128,3 +128,10 @@ def moment(time_s: float) -> datetime:
 
 def show_time(time_s: float) -> str:
     return moment(time_s).strftime("%Y-%m-%d %H:%M:%SZ")
+
+
+def show_period(period_s: float) -> str:
+    """Exactly, as a person would have written it: `90s`, `10min`."""
+    units = (("d", 86400), ("h", 3600), ("min", 60), ("s", 1))
+    name, size = next((each for each in units if not period_s % each[1]), units[-1])
+    return f"{period_s / size:.12g}{name}"

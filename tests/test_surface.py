@@ -9,12 +9,23 @@ from pathlib import Path
 
 import castore
 import castore.langgraph
+import castore.pydantic_ai
 import castore.testing
 from castore.cli.group import cli as root_command
 from tests.conftest import REPO
 from tests.helpers import rows
+from tools import reference
 
 LISTED = REPO / "tests/public_surface.txt"
+MADE_BY_USERS = (
+    "Store",
+    "Retry",
+    "Limit",
+    "Best",
+    "CastoreSaver",
+    "CastoreStore",
+    "CastoreDurability",
+)
 LAYERS = [
     "errors text units former_paths",
     "system",
@@ -25,8 +36,8 @@ LAYERS = [
     "runs",
     "upkeep schedules",
     "heartbeat views.health",
-    "checkpoint children schedule thread store",
-    "langgraph drill report ui testing demo torch lightning transformers",
+    "checkpoint children schedule signatures thread store",
+    "langgraph drill report ui testing demo torch lightning transformers pydantic_ai",
     "cli __main__ __init__",
 ]
 
@@ -38,13 +49,13 @@ def signature(function):
 
 
 def names():
-    for module in (castore, castore.langgraph, castore.testing):
+    for module in (castore, castore.langgraph, castore.pydantic_ai, castore.testing):
         for name in module.__all__:
             thing, title = getattr(module, name), f"{module.__name__}.{name}"
             if not inspect.isclass(thing):
                 yield title + signature(thing)
                 continue
-            made_by_users = name in ("Store", "Retry", "CastoreSaver")
+            made_by_users = name in MADE_BY_USERS
             bases = [base.__name__ for base in thing.__bases__ if issubclass(thing, Exception)]
             yield (
                 title
@@ -60,11 +71,24 @@ def names():
                     )
 
 
+def heavy_names():
+    """From their source, since importing them takes a framework."""
+    for face in ("torch", "lightning", "transformers"):
+        for name in reference.public_names(f"castore.{face}"):
+            cls = reference.definitions(f"castore.{face}", name)[-1]
+            (init,) = (node for node in cls.body if getattr(node, "name", "") == "__init__")
+            for argument in (each for each in ast.walk(init.args) if isinstance(each, ast.arg)):
+                argument.annotation = None
+            yield f"castore.{face}.{name}({ast.unparse(init.args).removeprefix('self, ')})"
+
+
 def commands():
     for name in root_command.list_commands(None):
-        for parameter in root_command.get_command(None, name).params:
-            for spelling in parameter.opts:
-                yield f"castore {name} {spelling if spelling[0] == '-' else spelling.upper()}"
+        top = root_command.get_command(None, name)
+        inner = {f"{name} {key}": each for key, each in getattr(top, "commands", {}).items()}
+        for title, command in {name: top, **inner}.items():
+            for spelling in (each for parameter in command.params for each in parameter.opts):
+                yield f"castore {title} {spelling if spelling[0] == '-' else spelling.upper()}"
 
 
 def json_fields(cli, module):
@@ -76,12 +100,13 @@ def json_fields(cli, module):
     Path("few").mkdir()
     Path("few/f").write_text("some words")
     job = f"{module}:job"
-    script = f"""init; save t f; save t f --pin p; extract t out; fork t u --edit f=1
+    script = f"""init; save t f; save t f --pin p; pin t q; du; extract t out; fork t u --edit f=1
         diff t --against u; 3 run {job} -t r; show r; status; ls; metrics; answer r --yes
         run {job} -t r; log r; log r --timing; log u; stage {job} -t s; retry s; beat
         resolve s --why x; cancel u; drill {job} --answer ok=1 --sample 1; 1 drill {module}:odd
         report; prune --keep-last 1; backup copy; rm u; import db; demo few
-        stage {job} -t w; 1 verify --app json"""
+        schedule add n {job} --every 1h; schedule trigger n; schedule remove n
+        stage {job} -t w; send w m; log w --tree; ls --limit 1; 1 verify --app json"""
     for line in re.split(r"[;\n]", script):
         words = line.split()
         code = int(words.pop(0)) if words[0].isdigit() else 0
@@ -102,7 +127,7 @@ def test_the_public_surface_is_as_listed(cli, app):
         def odd():
             return time.time_ns()
     """)
-    found = sorted({*names(), *commands(), *json_fields(cli, module)})
+    found = sorted({*names(), *heavy_names(), *commands(), *json_fields(cli, module)})
     listed = set(LISTED.read_text().splitlines())
     if os.environ.get("UPDATE_SURFACE"):
         LISTED.write_text("\n".join(sorted(listed := listed | set(found))) + "\n")

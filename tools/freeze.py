@@ -17,6 +17,7 @@ import castore
 from castore.runs.replay import failures
 from castore.system import clock, fs, host
 from tests import frozen_app as app
+from tests import frozen_app_2 as more
 from tests.helpers import flip, manifest
 
 
@@ -76,6 +77,46 @@ def runs(store):
     store.prune(["graph"], keep_last=3)
 
 
+def workflows(store):
+    parent = store.stage(more.parent, [], thread="parent")
+    for number in (1, 2):
+        parent.send("note", number, id=str(number))
+    for _ in range(4):
+        store.beat([more.parent, more.child])
+    with suppress(castore.Waiting):
+        store.run(more.saga, thread="unwinding")
+    store.thread("unwinding").cancel(unwind=True, why="a reason")
+    store.stage(castore.options(more.child, delay="900y"), 1, thread="delayed")
+    store.schedule("daily", more.child, args=[4], cron="30 2 * * *", zone="Europe/Berlin")
+
+
+def training(store):
+    thread = store.thread("model", keep_last=1, keep_best=castore.Best("loss"))
+    thread.label(user="u1")
+    state = {"weights": more.WEIGHTS, "many": more.MANY, "table": more.table()}
+    for step, loss in enumerate([0.5, 0.25, float("nan")]):
+        thread.save(state | {"step": step}, metrics={"loss": loss})
+
+
+def agents(store):
+    from castore.langgraph import CastoreStore
+
+    def say(text, how=store.run, **options):
+        how(chat, {"messages": [("user", text)]}, thread="chat", turn=text, **options)
+
+    chat = more.chat_handler()
+    say("first"), say("second")
+    store.prune(["chat"], keep_last=1)
+    say("ask", store.stage, config={"configurable": {"tone": "dry"}})
+    with suppress(castore.Waiting):
+        say("ask", config={"configurable": {"tone": "warm"}})
+    store.stage(chat, {"messages": [("user", "next")]}, thread="chat", if_busy="enqueue")
+    memory = CastoreStore(store, index={"dims": 2, "embed": lambda texts: [[1, 0]] * len(texts)})
+    for key in ("kept", "deleted"):
+        memory.put(("users", "u1"), key, {"text": key}, ttl=10**8)
+    memory.delete(("users", "u1"), "deleted")
+
+
 def main(target):
     describe, target = failures.describe, os.path.abspath(target)
     with (
@@ -87,8 +128,8 @@ def main(target):
     ):
         os.chdir(scratch)
         store = castore.Store("store")
-        plain_threads(store)
-        runs(store)
+        for part in (workflows, plain_threads, training, runs, agents):
+            part(store)
         with (
             mock.patch.object(fs.Dir, "link", side_effect=KeyboardInterrupt),
             suppress(KeyboardInterrupt),

@@ -4,7 +4,7 @@ import os
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, TypeVar
 
 import click
 
@@ -103,10 +103,6 @@ threads_argument = click.argument(
 
 def duration(_: click.Context, parameter: click.Parameter, text: str | None) -> float | None:
     return None if text is None else units.seconds(text, parameter.opts[0])
-
-
-def parse_json(text: str, what: str) -> Any:
-    return typed.parse_json(text, what)
 
 
 def split_pair(given: str, option: str) -> tuple[str, str]:

@@ -5,7 +5,7 @@ from typing import Any
 
 import click
 
-from castore.cli import common, output, running
+from castore.cli import calls, common, output, running
 from castore.drill.child import Script
 from castore.drill.drilling import run_drill
 
@@ -39,7 +39,7 @@ def drill(
 
     It uses scratch stores, but the steps really run, many times. Exits 1 on a divergence.
     """
-    _, values, named = running.load_call(target, args)
+    _, values, named = calls.load_call(target, args)
     scripted: dict[str, list[Any]] = {}
     for gate, value in common.pairs(answers, "--answer"):
         scripted.setdefault(gate, []).append(value)

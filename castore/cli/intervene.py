@@ -5,7 +5,7 @@ from typing import Any
 
 import click
 
-from castore.cli import choosing, common, output
+from castore.cli import choosing, common, output, typed
 from castore.errors import UsageError
 from castore.runs.replay.gates import UNSET
 from castore.store import Store
@@ -65,7 +65,7 @@ def retry(**options: Any) -> None:
 @click.option("--step", help="Settle only this step, and let the run go on.")
 def resolve(value: str | None, **options: Any) -> None:
     """Force-complete threads, or one step, without the handler."""
-    result = UNSET if value is None else common.parse_json(value, "--value")
+    result = UNSET if value is None else typed.parse_json(value, "--value")
     _report(common.open_store(), "resolve", value=result, **options)
 
 
@@ -101,7 +101,7 @@ def answer(
     if value and value != "false" and value.strip(' "').lower() in _REFUSALS:
         hint = "use --no: any text counts as true. If the gate wants that text, answer from Python"
         raise UsageError(f"--value is {value!r}, which would be recorded as text", hint=hint)
-    decision = yes if value is None else common.parse_json(value, "--value")
+    decision = yes if value is None else typed.parse_json(value, "--value")
     handle = common.open_store().thread(thread)
     id = handle.answer(gate, decision, by=by)
     data = {"thread": thread, "question": id, "status": handle.status}
@@ -121,7 +121,7 @@ def answer(
 def send(thread: str, name: str, value: str | None, id: str | None, as_json: bool) -> None:
     """Leave a message for a run to receive."""
     handle = common.open_store().thread(thread)
-    sent = handle.send(name, None if value is None else common.parse_json(value, "--value"), id=id)
+    sent = handle.send(name, None if value is None else typed.parse_json(value, "--value"), id=id)
     data = {"thread": thread, "name": name, "sent": sent, "status": handle.status}
     what = f"sent {name!r}" if sent else f"it has had the message {id!r} already"
     output.result(as_json, data, f"{what}; thread {thread!r} is {data['status']}")

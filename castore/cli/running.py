@@ -17,8 +17,6 @@ from castore.values import encoding, inert
 from castore.views import rendering
 from castore.views.questions import open_questions
 
-__all__ = ["load_call", "load_work"]
-
 CALL_SETTINGS = {"ignore_unknown_options": True}  # so that an argument may be a negative number
 target_argument = click.argument("target", metavar="MOD:FUNC")
 args_argument = click.argument("args", metavar="[ARG]...", nargs=-1, type=click.UNPROCESSED)

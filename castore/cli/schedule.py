@@ -5,7 +5,7 @@ from typing import Any, get_args
 import click
 
 from castore import units
-from castore.cli import common, output, running
+from castore.cli import calls, common, output, running
 from castore.cli.output import paint
 from castore.runs.options import options
 from castore.schedule import Schedule, ScheduleInfo
@@ -55,7 +55,7 @@ def add(
     **when: Any,
 ) -> None:
     """Add a schedule, or change the one of that name. Arguments are as for `stage`."""
-    work, values, named = running.load_work(target, args)
+    work, values, named = calls.load_work(target, args)
     work = options(work, priority=priority, timeout=timeout)
     store = common.open_store(create=True)
     _tell(store.schedule(name, work, args=values, kwargs=named, **when), as_json)

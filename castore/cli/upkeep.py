@@ -12,7 +12,7 @@ from castore.cli.output import paint
 from castore.errors import Busy, Damaged
 from castore.graphs import importing
 from castore.runs.lifecycle.batches import require_choice
-from castore.storage import access, config, layout
+from castore.storage import access, layout
 from castore.storage.log.manifest import Log
 from castore.storage.root import Root
 from castore.storage.tree import removal
@@ -23,7 +23,7 @@ from castore.upkeep.pruning import Rules
 
 
 def _age(_: click.Context, parameter: click.Parameter, text: str | None) -> float | None:
-    return None if text is None else config.age(text, parameter.opts[0])
+    return None if text is None else units.age(text, parameter.opts[0])
 
 
 def _fail_on(problems: list[str]) -> None:
@@ -42,9 +42,8 @@ def _fail_on(problems: list[str]) -> None:
     callback=_age,
     help="Delete open and finished threads this old.",
 )
-@click.option(
-    "--history-age", metavar="AGE", callback=_age, help="Delete finished threads this old."
-)
+@click.option("--history-age", metavar="AGE", callback=_age, help="Delete finished runs this old.")
+@click.option("--cache-age", metavar="AGE", callback=_age, help="Forget cached results this old.")
 @common.dry_run_option
 @common.json_option
 def prune(
@@ -52,6 +51,7 @@ def prune(
     keep_last: int | None,
     expire_after: float | None,
     history_age: float | None,
+    cache_age: float | None,
     dry_run: bool,
     as_json: bool,
 ) -> None:
@@ -62,6 +62,7 @@ def prune(
         keep_last=keep_last,
         expire_after=expire_after,
         history_age=history_age,
+        cache_age=cache_age,
         dry_run=dry_run,
     )
     for each in actions:
@@ -73,7 +74,7 @@ def prune(
             output.say(paint(f"{verb} {each.thread!r}: {each.detail}"))
     if not actions and not as_json:
         configured = Rules.of(store._root.config)
-        ruled = configured or Rules(keep_last, expire_after, history_age)
+        ruled = configured or Rules(keep_last, expire_after, history_age, cache_age)
         unset = "" if ruled else ": no rule is given, and none is set under [retention]"
         output.say(f"nothing to prune{unset}")
     _fail_on([each.detail for each in actions if each.action == "error"])

@@ -36,13 +36,12 @@ class Heartbeat:
         self,
         root: Root,
         app: App | None,
-        crew: Crew | Executor | None = None,
+        crew: Crew | None = None,
         on_stall: OnStall | None = None,
         hooks: Executor | None = None,
     ) -> None:
         self.root, self.agenda, self.tally = root, Agenda(root), Tally(root)
-        if crew is None or isinstance(crew, Executor) or not hasattr(crew, "has_room"):
-            crew = Borrowed(root, crew or Inline())  # type: ignore[arg-type]
+        crew = crew or Borrowed(root, Inline())
         self.dispatcher = app and Dispatcher(root, self.agenda, app, crew, self.tally)
         hook = on_stall or (app.on_stall if app else None)
         self._notices = notices.Notices(root, hook, hooks or Inline()) if hook else None
@@ -52,7 +51,7 @@ class Heartbeat:
         self.next_firing = math.inf
         self.agenda.on_change = self._changed
 
-    def beat(self, *, waiting: bool = True) -> BeatReport:
+    def beat(self) -> BeatReport:
         """Make one, and wait for what it starts."""
         if self.dispatcher:
             self.dispatcher.queue.due_by = clock.now()

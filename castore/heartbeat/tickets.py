@@ -103,8 +103,8 @@ class _Visit:
 
         root, ticket = self._root, self._ticket
         self._run = access.using(root, ticket.name, start)
-        while self._run and self._place and (wait_s := self._place.begin()):
-            clock.sleep(wait_s)
+        if self._run and self._place:
+            self._place.begin()
         return self._run or Finished(None)
 
     def execute(self) -> str:

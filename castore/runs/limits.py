@@ -106,11 +106,11 @@ class Place:
                 self.release()
             return wait_s
 
-    @shelter.sheltered
-    def begin(self) -> float:
-        """As `take`, for the moment at which the work really begins, which a slow disk puts off."""
-        with self._root.explained():
-            return self._count_start(_BEGUN)
+    def begin(self) -> None:
+        """Keep to the rate also at the moment when the work really begins, after its attempt's
+        record. This waits only as long as a slow disk has put off the one before."""
+        while self.quota.starts and (wait_s := shelter.call(self._count_start, _BEGUN)):
+            clock.sleep(wait_s)
 
     @shelter.sheltered
     def is_full(self) -> bool:
@@ -167,7 +167,7 @@ class Place:
     def _count_start(self, name: str = _RATE) -> float:
         if not self.quota.starts:
             return 0.0
-        with self._open(name) as file:
+        with self._root.explained(), self._open(name) as file:
             file.lock()
             if not (wait_s := self._until_next(file)):
                 file.write(0, b"%-31.6f\n" % clock.now())
@@ -196,6 +196,7 @@ def usage(root: Root) -> list[Usage]:
             places = (name for name in root.dir.names(folder) if name.startswith("place."))
             files = (root.dir.open(f"{folder}/{name}") for name in places)
             in_use = sum(not file.lock(shared=True, wait=False) for file in files)
-            rate = f"{quota.starts}/{units.show_duration(quota.period)}" if quota.starts else None
+            per = re.sub("^1(?=[a-z])", "", units.show_period(quota.period or 1))
+            rate = f"{quota.starts}/{per}" if quota.starts else None
             found.append(Usage(quota.name, quota.concurrency or None, rate, in_use))
     return sorted(found, key=lambda each: each.name)

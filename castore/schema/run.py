@@ -44,6 +44,7 @@ class Stage(Record, tag="stage"):
     restart: Count = 0
     labels: dict[str, str] = {}
     turn: str = ""  # a digest of the id that a graph's turn was given
+    trace: dict[str, str] = {}
 
 
 class Queued(Record, tag="queued"):

@@ -11,13 +11,12 @@ from contextlib import suppress
 from castore.storage import layout
 from castore.system import fs
 
-FOLDER = "born"
-_COMPLETE = f"{FOLDER}/complete"
+_COMPLETE = f"{layout.BORN}/complete"
 _SUFFIX = ".mark"
 
 
 def _mark(impulse: str) -> str:
-    return f"{FOLDER}/{impulse}{_SUFFIX}"
+    return f"{layout.BORN}/{impulse}{_SUFFIX}"
 
 
 def has(store: fs.Dir, impulse: str) -> bool:
@@ -25,7 +24,9 @@ def has(store: fs.Dir, impulse: str) -> bool:
 
 
 def impulses(store: fs.Dir) -> set[str]:
-    return {e.removesuffix(_SUFFIX) for e in store.names(FOLDER, fresh=True) if e.endswith(_SUFFIX)}
+    return {
+        e.removesuffix(_SUFFIX) for e in store.names(layout.BORN, fresh=True) if e.endswith(_SUFFIX)
+    }
 
 
 def add(store: fs.Dir, impulse: str) -> None:
@@ -44,7 +45,7 @@ def remove(store: fs.Dir, impulse: str) -> None:
 
 def sync(store: fs.Dir) -> None:
     with suppress(FileNotFoundError):
-        store.sync(FOLDER)
+        store.sync(layout.BORN)
 
 
 def is_complete(store: fs.Dir) -> bool:
@@ -54,4 +55,4 @@ def is_complete(store: fs.Dir) -> bool:
 
 def declare_complete(store: fs.Dir) -> None:
     store.open(_COMPLETE, fs.UPDATE | fs.CREATE).close()
-    store.sync(FOLDER)
+    store.sync(layout.BORN)

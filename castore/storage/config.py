@@ -121,9 +121,6 @@ def _interval(value: object, what: str) -> float:
     return duration_s
 
 
-age = units.age
-
-
 def _patterns(value: object, what: str) -> tuple[str, ...]:
     patterns = [value] if isinstance(value, str) else value
     if not isinstance(patterns, list) or not all(isinstance(p, str) for p in patterns):
@@ -147,9 +144,9 @@ _READERS: dict[str, Reader] = {
     "retry.backoff": factor,
     "retry.cap": units.seconds,
     "retention.keep_last": _or_never(positive),
-    "retention.expire_after": _or_never(age),
-    "retention.history_age": _or_never(age),
-    "retention.cache_age": _or_never(age),
+    "retention.expire_after": _or_never(units.age),
+    "retention.history_age": _or_never(units.age),
+    "retention.cache_age": _or_never(units.age),
     "fork.editable": _patterns,
     "fork.require_label": _flag,
 }

@@ -17,7 +17,6 @@ from castore.system import descriptors, fs, host, locks, mounts, shelter
 from castore.system.locks import Rank
 
 _VALUE_CACHE_BYTES = 32 * 2**20
-_GIT_ATTRIBUTES = ".gitattributes"
 
 
 class Root:
@@ -66,7 +65,7 @@ class Root:
             fs.Dir(self.path, network=True).names(fresh=True)
         entries = set(self.dir.names(fresh=True))
         ours = {*layout.FOLDERS, layout.TIDY_LOCK, layout.COUNTER, layout.IDENTITY, "lost+found"}
-        others = {entry for entry in entries - ours - {births.FOLDER} if not entry.startswith(".")}
+        others = {entry for entry in entries - ours - {layout.BORN} if not entry.startswith(".")}
         in_use = others or self.dir.names(layout.NAMES) or births.impulses(self.dir)
         if layout.CONFIG in entries or self.dir.is_file(layout.CONFIG):
             self.dir.probe(layout.CONFIG)  # so that an NFS client forgets it was missing
@@ -92,12 +91,12 @@ class Root:
         """The config comes last, so a store that has one is complete. Makers may race."""
         fs.make_root(self.bonds)
         self.dir.share(".")
-        for folder in (*layout.FOLDERS, births.FOLDER):
+        for folder in (*layout.FOLDERS, layout.BORN):
             self.dir.mkdir(folder)
         for lock in (layout.TIDY_LOCK, layout.COUNTER, *layout.NAME_LOCKS):
             self.dir.open(lock, fs.UPDATE | fs.CREATE).close()
         self.publish(layout.IDENTITY, f"{host.token()}\n".encode())
-        self.publish(_GIT_ATTRIBUTES, b"* -text\n")  # git must leave line endings as they are
+        self.publish(layout.GIT_ATTRIBUTES, b"* -text\n")  # git must leave line endings as they are
         births.declare_complete(self.dir)
         self.dir.sync(layout.AGENDA)
         text = config.TEMPLATE.format(format=layout.FORMAT, shared=str(self.dir.shared).lower())

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from castore.errors import Conflict, Damaged, Error, UsageError
 from castore.schema import records as r
 from castore.schema import status
-from castore.storage import access, births, config, label_index, layout
+from castore.storage import access, config, label_index, layout
 from castore.storage.content.reading import Reader, Stored
 from castore.storage.content.scratch import Scratch
 from castore.storage.layout import Place
@@ -116,7 +116,7 @@ def _copy_config(root: Root, target: Root) -> None:
     data = root.dir.read(layout.CONFIG, config.CONFIG_MAX_BYTES)
     if data != target.dir.read(layout.CONFIG, config.CONFIG_MAX_BYTES):
         if config.parse(data, os.path.join(root.bonds, layout.CONFIG)).format < layout.FORMAT:
-            target.dir.remove(births.FOLDER)  # the first release would delete and leave the marks
+            target.dir.remove(layout.BORN)  # the first release would delete and leave the marks
         temp = layout.temp("", "file")
         target.dir.write_new(temp, data)
         target.dir.rename(temp, target.dir, layout.CONFIG)

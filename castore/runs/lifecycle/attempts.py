@@ -43,6 +43,8 @@ class Attempt:
         position.last_call.set("")
         position.last_answer.set(0)
         position.parked_until.set(0)
+        if self.run.trace:
+            self.run.trace.enter()
 
     def arguments(self) -> Arguments:
         def read(log: Log) -> Arguments:
@@ -83,6 +85,8 @@ class Attempt:
             if self.run.lease:  # whatever waits for it may be another daemon's
                 self.run.lease.release()
                 bell.ring(self.run.root, self.run.lease.thread[1])
+            if self.run.trace:
+                self.run.trace.end(self.run.state.status, self.run.fatal or error)
             del error
 
 

@@ -5,7 +5,6 @@ import inspect
 import threading
 import time
 from collections.abc import Callable
-from functools import partial
 from typing import Any
 
 from castore.errors import Waiting
@@ -50,6 +49,8 @@ def in_new_loop(attempt: Attempt) -> Any:
 
 def _discard(attempt: Attempt) -> None:
     position.active.discard(attempt.run)
+    if attempt.run.trace:
+        attempt.run.trace.end("pending", None)
     if inspect.iscoroutine(attempt.result):
         attempt.result.close()
 
@@ -177,6 +178,12 @@ async def _arun(request: Request, handlers: running.Handlers) -> Any:
 
 
 async def _attempt(request: Request, handlers: running.Handlers) -> Any:
+    def start(lease: Lease) -> Run | Finished:
+        started = starting.start_now(request, lease)
+        if place and isinstance(started, Run):
+            place.begin()
+        return started
+
     place = await offload(running.place_for, request)
     try:
         while place and (wait_s := await offload(place.take)):
@@ -185,7 +192,7 @@ async def _attempt(request: Request, handlers: running.Handlers) -> Any:
             request.root,
             request.thread,
             request.handler,
-            partial(starting.start_now, request),
+            start,
             handlers,
         )
     finally:

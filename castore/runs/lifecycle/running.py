@@ -59,6 +59,8 @@ def _attempt(request: Request, handlers: Handlers) -> Any:
         if isinstance(started, Finished):
             return started.result
         started.spawned = handlers
+        if place:
+            place.begin()
         return attempts.execute(started, request.handler)
 
     place = place_for(request)

@@ -1,16 +1,17 @@
 """Putting work on a thread: its handler's path, its arguments and its policy."""
 
 import functools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 from msgspec.structs import replace
 
 from castore.errors import Conflict, Unstorable, UsageError
 from castore.graphs import turns
-from castore.runs import policy
+from castore.runs import policy, tracing
 from castore.runs.handlers import FALLBACK, Arguments, Handler, as_handler
-from castore.runs.lifecycle import queueing
+from castore.runs.lifecycle import lanes, queueing
 from castore.runs.options import Options, Target
 from castore.runs.policy import Retry
 from castore.schema import records as r
@@ -22,7 +23,7 @@ from castore.storage.log.commit import Unborn, commit
 from castore.storage.log.manifest import Draft, Log
 from castore.storage.root import Root
 from castore.storage.tree import counter
-from castore.system import clock, shelter
+from castore.system import clock
 from castore.text import command, is_utf8
 from castore.threads import claims
 from castore.values import decoding
@@ -55,8 +56,17 @@ class Prepared:
         self.enqueues = False  # whether it waits behind a graph's unfinished turn
         self.turn: Turn | None = None  # once it is known to be on the thread
 
-    def _commit(self, log: Log, seq: int | None = None, seen: r.State | None = None) -> bool:
+    def _commit(self, log: Log, seen: r.State | None = None) -> bool:
         """Stage this, if no other work has been since `seen`. A new thread has its own number."""
+        root, lane = self.root, self.job.lane
+        seq = counter.next_seq(root) if seen and lane is None else None
+
+        @contextmanager
+        def in_its_lane() -> Iterator[None]:
+            nonlocal seq
+            with lanes.joining(root, lane or "", log.impulse):
+                seq = counter.next_seq(root) if seen else None
+                yield
 
         def decide(log: Log) -> r.Stage | r.Queued | None:
             state = log.state
@@ -79,7 +89,8 @@ class Prepared:
         def pack(packer: Packer) -> dict[str, r.Value]:
             return packer.pack_all(self.encoded, None)
 
-        return bool(commit(self.root, log, decide, pack, landed=landed))
+        within = None if lane is None else in_its_lane
+        return bool(commit(root, log, decide, pack, landed=landed, within=within))
 
     def create(self, then: Callable[[Draft], object] | None = None) -> None:
         """Raises Moved if the thread is there already."""
@@ -96,38 +107,13 @@ class Prepared:
             seen = log.refresh()
             if not self.is_new_to(log):
                 return False
-            if self._commit(log, counter.next_seq(self.root), seen):
+            if self._commit(log, seen):
                 queueing.advance(self.root, log)
                 return True
 
     def stage(self) -> None:
-        if self.job.lane is None:
-            self._stage()
-        elif access.using(self.root, self.thread, lambda log: not log or self.is_new_to(log)):
-            shelter.call(self._stage_in_lane, self.job.lane)
-
-    def _stage(self) -> bool:
         access.using(self.root, self.thread, lambda log: self.add_to(log) if log else self.create())
-        return bell.ring(self.root, layout.impulse_of(self.thread))
-
-    def _stage_in_lane(self, lane: str) -> None:
-        """One at a time, so that a lane's entries appear, and are rung, in their order.
-
-        The lock's file names the entry until it is rung. If its stager dies, the next one rings it.
-        """
-        root, impulse = self.root, layout.impulse_of(self.thread)
-        with root.explained(), root.open_lock(layout.lane_lock(lane)) as lock:
-            try:
-                lock.lock()
-                shelter.check_wanted()
-                lock.drop_cache()
-                unrung = lock.read(0, 2**20).decode(errors="replace").split()
-                unrung = [each for each in unrung if not bell.ring(root, each)]
-                lock.write(0, "".join(f"{each}\n" for each in [*unrung, impulse]).encode())
-                if self._stage() and not unrung:
-                    lock.truncate(0)
-            finally:
-                lock.unlock()
+        bell.ring(self.root, layout.impulse_of(self.thread))
 
 
 class Request(Prepared):
@@ -157,6 +143,7 @@ class Request(Prepared):
         # A handler's own timeout and limit are not stored: they go with the code.
         job.priority, job.detached = options.priority, options.detached
         job.timeout, job.limit, job.labels = options.timeout_s, options.quota, options.labels
+        job.trace = tracing.carrier()
         super().__init__(root, thread, job, arguments.encode(), options.delay_s, options.at_s, hold)
         wish = arguments.values.get(IF_BUSY) if handler._takes_turns or is_by_path else None
         self.enqueues = isinstance(wish, str) and wish == ENQUEUE

@@ -16,6 +16,7 @@ from castore.runs.replay.arguments import Digests, is_literal
 from castore.runs.replay.changes import Changes, digest_of
 from castore.runs.replay.run import Parked, Run
 from castore.runs.replay.scopes import Scope
+from castore.runs.tracing import StepSpan
 from castore.schema import records as r
 from castore.storage.content.packing import Encoded
 from castore.values import decoding, encoding, equality
@@ -58,6 +59,8 @@ class Call:
 
     `arguments` tell it from other calls. `watched` are those that the step could change.
     """
+
+    span: StepSpan | None = None
 
     def __init__(
         self, scope: Scope, spec: Spec, arguments: Any, watched: dict[str, Any], key: object = None
@@ -207,10 +210,15 @@ class Call:
         self._token = position.current.set(
             position.Position(self.scope, self.slot, None, self.record.tries)
         )
+        if self.run.trace:
+            self.span = self.span or self.run.trace.step(self.spec.name, self.record.tries)
+            self.span.enter()
         self.record.work_s -= time.perf_counter()
 
-    def __exit__(self, *_: object) -> None:
+    def __exit__(self, _: object, error: BaseException | None, __: object) -> None:
         self.record.work_s += time.perf_counter()
+        if self.span and self.span.leave(error):
+            self.span = None
         position.current.reset(self._token)
 
     def retry_delay(self, error: BaseException) -> float | None:

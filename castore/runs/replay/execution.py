@@ -67,6 +67,8 @@ def _work(call: Call, work: Callable[[], Any], turn: rota.Turn | None) -> Any:
                 result = (
                     bounds.within_time(call, work, call.place) if call.spec.timeout_s else work()
                 )
+                if call.span:
+                    call.span.goes_on = inspect.isawaitable(result)
         except BaseException as error:
             if call.run.is_interrupted(error) or not call.has_begun:
                 raise

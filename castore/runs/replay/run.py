@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 from blake3 import blake3
 
 from castore.errors import Conflict, Diverged, TimedOut
+from castore.runs import tracing
 from castore.runs.replay import identities, interruptions, position
 from castore.runs.replay.arguments import Recorded
 from castore.runs.replay.rota import Rota
@@ -118,6 +119,7 @@ class Run:
         self.waits_in_place = False  # for a limit: no beat may come to start it again
         self.queues: dict[tuple[object, r.Quota], asyncio.Lock] = {}  # by loop and limit
         self.blocked_by: r.Quota | None = None
+        self.trace: tracing.Trace | None = None
         self.timeout_s: float | None = None
         self.began = time.monotonic()
         self.spent: dict[int, float] = {}
@@ -143,6 +145,7 @@ class Run:
         self.handler, self.timeout_s = handler, self.job.timeout or handler.timeout
         self._outer = list(interruptions.related(sys.exception()))
         self._outer_loop = position.running_loop()
+        self.trace = tracing.begin(self.name, self.job, self.attempt) if self.lease else None
 
     def _load(self, log: Log) -> None:
         self.recorded: dict[str, r.Step | r.Ask] = {}

@@ -1,6 +1,7 @@
 """The one way that a record gets into a thread. Read `commit` from top to bottom."""
 
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from typing import Any, TypeVar
 
 from castore.schema.records import Header, Record, Value
@@ -51,6 +52,7 @@ def commit(
     landed: Callable[[tuple[Header, R]], object] | None = None,
     at_once: bool = False,
     linger_s: float = 0.0,
+    within: Callable[[], AbstractContextManager[object]] | None = None,
 ) -> R | None:
     """Append the record that `decide` gives, with the values that `pack` plans, and return it.
 
@@ -60,6 +62,7 @@ def commit(
 
     `at_once` is for records that must be quick. Their `landed` must be a built-in. A record that
     another is about to follow waits up to `linger_s` for it, so that the two share a sync.
+    `within` gives a lock of the caller's, which is held only while the record is appended.
 
     Raises Moved, with nothing appended, if the caller must look the thread up and plan again.
     """
@@ -86,15 +89,30 @@ def commit(
                     entry.values = pack(packer)
                 entry.stored = packer.stored
             # 3. Under a lock: decide, link the blobs in, and append.
-            if isinstance(log, Draft):
-                _append_to_draft(log, entry)
-            elif isinstance(log, Unborn):
-                _create(root, log, entry)
-            elif not (at_once and grouping.append_at_once(root, log, entry)):
-                grouping.append(root, log, entry)
+            if within:
+                _append_within(within, root, log, entry)
+            else:
+                _append(root, log, entry, at_once)
             return entry.record
     except _Declined:
         return None
+
+
+def _append(root: Root, log: Log, entry: Entry[Any], at_once: bool) -> None:
+    if isinstance(log, Draft):
+        _append_to_draft(log, entry)
+    elif isinstance(log, Unborn):
+        _create(root, log, entry)
+    elif not (at_once and grouping.append_at_once(root, log, entry)):
+        grouping.append(root, log, entry)
+
+
+@shelter.sheltered
+def _append_within(
+    lock: Callable[[], AbstractContextManager[object]], root: Root, log: Log, entry: Entry[Any]
+) -> None:
+    with lock():
+        _append(root, log, entry, False)
 
 
 @shelter.sheltered

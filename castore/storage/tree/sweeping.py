@@ -120,7 +120,7 @@ def clear_temp(root: Root) -> None:
 
 def _mark_all(root: Root) -> None:
     """Begin `born/` in a store that has none. The first release can no longer delete from it."""
-    root.dir.mkdir(births.FOLDER)
+    root.dir.mkdir(layout.BORN)
     root.dir.sync()
     found = survey.named(root) | {place.impulse for place in survey.places(root, history=True)}
     for impulse in sorted(filter(layout.is_impulse, found)):
