@@ -1,4 +1,5 @@
 import itertools
+import signal
 import subprocess
 import sys
 import textwrap
@@ -12,10 +13,10 @@ from hypothesis import settings
 import castore
 from castore.cli.group import cli as root_command
 from castore.system import clock as real_clock
-from tests.helpers import notes, wait_for
+from tests.helpers import THOROUGH, notes, wait_for
 
 settings.register_profile(
-    "seeded", derandomize=True, deadline=None, database=None, max_examples=150
+    "seeded", derandomize=True, deadline=None, database=None, max_examples=150 if THOROUGH else 40
 )
 settings.load_profile("seeded")
 
@@ -29,6 +30,15 @@ def _own_folder(tmp_path, monkeypatch):
     monkeypatch.delenv("CASTORE_DIR", raising=False)
     monkeypatch.setenv("PYTHONPATH", str(REPO))
     monkeypatch.setattr(sys, "path", list(sys.path))
+
+
+@pytest.fixture(autouse=True)
+def _own_signals():
+    """A command that runs in this process takes the signals, as it would in its own."""
+    before = {number: signal.getsignal(number) for number in (signal.SIGINT, signal.SIGTERM)}
+    yield
+    for number, handler in before.items():
+        signal.signal(number, handler)
 
 
 @pytest.fixture

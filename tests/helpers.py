@@ -2,6 +2,7 @@
 
 import contextlib
 import fcntl
+import itertools
 import json
 import os
 import shutil
@@ -9,9 +10,18 @@ import signal
 import subprocess
 import sys
 import time
+import zlib
 from pathlib import Path
 
 import castore
+
+THOROUGH = bool(os.environ.get("THOROUGH"))
+
+
+def sweep(points, every):
+    """One point in `every`, from a start that differs from test to test. With THOROUGH=1, all."""
+    start = zlib.crc32(os.environ["PYTEST_CURRENT_TEST"].encode()) % every
+    return points if THOROUGH else itertools.islice(points, start, None, every)
 
 
 def note(line, name="notes"):

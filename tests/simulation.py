@@ -28,7 +28,7 @@ class World(NoSyncOS):
 
     def __init__(self, seed):
         self.rng, self.time, self.kill_rate = random.Random(seed), 1.8e9, 0.002
-        self.errors, self.kills = [], 0
+        self.errors, self.kills, self.calls = [], 0, 0
         self._turns, self._local = {}, threading.local()
         self.locks = types.SimpleNamespace(**vars(fcntl) | {"flock": self.flock})
 
@@ -65,6 +65,7 @@ class World(NoSyncOS):
         me = self._local
         if not hasattr(me, "turn"):
             return
+        self.calls += 1
         if not me.dead and not always and self.rng.random() < self.kill_rate:
             me.dead, self.kills = True, self.kills + 1
             for fd in me.locked.copy():
@@ -260,6 +261,7 @@ def simulate(seed, rounds=12):
         ) as world.root,
         mock.patch.multiple(fs, os=world, fcntl=world.locks),
         mock.patch.object(clock, "now", lambda: round(world.time, 3)),
+        mock.patch.object(clock, "monotonic", lambda: world.calls / 1000),
         mock.patch.object(clock, "sleep", world.sleep),
         mock.patch.object(host, "token", lambda: world.rng.randbytes(8).hex()),
         mock.patch.object(mounts, "mount_of", lambda _: mount),

@@ -31,7 +31,12 @@ def page(name):
 
 
 @pytest.mark.parametrize(
-    "path", [p for p in PAGES if BLOCK.search(p.read_text())], ids=lambda p: p.name
+    "path",
+    [
+        pytest.param(path, id=path.name, marks=[pytest.mark.slow] * (path.name != "README.md"))
+        for path in PAGES
+        if BLOCK.search(path.read_text())
+    ],
 )
 def test_a_pages_samples_run(path):
     script = ["import subprocess"]
@@ -67,6 +72,7 @@ def test_a_pages_samples_run(path):
         ),
     ],
 )
+@pytest.mark.slow
 def test_an_example_runs(name, says):
     said = python(REPO / "examples" / f"{name}.py").stdout
     assert all(part in said for part in says), said
@@ -81,7 +87,8 @@ def test_links_lead_somewhere():
             linked = path.parent / target if target else path
             assert linked.exists(), f"{path.name}: {target}"
             titles = re.findall(r"(?m)^#+ (.*)", linked.read_text()) if anchor else []
-            assert not anchor or anchor in [t.lower().replace(" ", "-") for t in titles], anchor
+            slugs = [re.sub(r"[^\w -]", "", title).lower().replace(" ", "-") for title in titles]
+            assert not anchor or anchor in slugs, anchor
 
 
 def test_the_references_name_everything():

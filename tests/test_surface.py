@@ -1,6 +1,7 @@
 """What is public, and which way imports point. A change to either has to be deliberate."""
 
 import ast
+import copy
 import dataclasses
 import inspect
 import os
@@ -62,6 +63,8 @@ def names():
                 + (signature(thing) if made_by_users else "")
                 + "".join(f" < {b}" for b in bases)
             )
+            if module is castore.pydantic_ai:
+                continue  # its members are for Pydantic AI to call, and change with it
             for field in dataclasses.fields(thing) if dataclasses.is_dataclass(thing) else ():
                 yield f"{title}.{field.name}"
             for key, member in vars(thing).items():
@@ -75,7 +78,7 @@ def heavy_names():
     """From their source, since importing them takes a framework."""
     for face in ("torch", "lightning", "transformers"):
         for name in reference.public_names(f"castore.{face}"):
-            cls = reference.definitions(f"castore.{face}", name)[-1]
+            cls = copy.deepcopy(reference.definitions(f"castore.{face}", name)[-1])
             (init,) = (node for node in cls.body if getattr(node, "name", "") == "__init__")
             for argument in (each for each in ast.walk(init.args) if isinstance(each, ast.arg)):
                 argument.annotation = None
@@ -138,6 +141,8 @@ def test_the_public_surface_is_as_listed(cli, app):
 def extends(new, old):
     """Whether a line is the old one, or its signature with more optional keywords at the end."""
     more = new.removeprefix(old[:-1])
+    if old.endswith("()") and more != new:
+        more = f", {more}"
     return new == old or (
         old.endswith(")") and more != new and re.fullmatch(r"(, (\*|\w+=[^,]+))+\)", more)
     )
@@ -146,6 +151,7 @@ def extends(new, old):
 def test_only_a_new_optional_keyword_extends_a_signature():
     assert extends("f(a, *, b=1, c=None)", "f(a, *, b=1)")
     assert extends("f(a, *, b=1)", "f(a)")
+    assert extends("f(*, b=1)", "f()") and not extends("f(b)", "f()")
     for changed in ("f(a, *, b=1, c)", "f(a, *, b=2)", "f(a, *, b=10)", "f(a)", "g(a, *, b=1)"):
         assert not extends(changed, "f(a, *, b=1)")
 

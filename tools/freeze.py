@@ -15,6 +15,7 @@ from msgspec.structs import replace
 
 import castore
 from castore.runs.replay import failures
+from castore.storage.content import packing
 from castore.system import clock, fs, host
 from tests import frozen_app as app
 from tests import frozen_app_2 as more
@@ -23,7 +24,8 @@ from tests.helpers import flip, manifest
 
 def plain_threads(store):
     thread = store.thread("Values \udcff")
-    thread.save(app.VALUES | {"array": app.ARRAY, "huge": bytes(app.HUGE_BYTES)}, pin="first")
+    with mock.patch.object(packing, "_LISTED_BLOBS_MAX", 8):  # an index, without gigabytes
+        thread.save(app.VALUES | {"array": app.ARRAY, "huge": bytes(app.HUGE_BYTES)}, pin="first")
     for n in range(100, 210):
         store.thread("grown").save({"log": app.text(n), "same": "x" * 50}, max_age={"same": "900y"})
     store.thread("grown").pin("early", 3)

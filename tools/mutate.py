@@ -53,8 +53,9 @@ def first_failure(path, source):
         shutil.copy(REPO / "pyproject.toml", copy)
         Path(copy, path).write_text(source)
         command = [sys.executable, "-m", "pytest", "-xq", "--tb=no", "-rf", *TESTS]
+        env = {"PYTHONPATH": copy, "THOROUGH": "1"}
         said = subprocess.run(
-            command, cwd=copy, env=os.environ | {"PYTHONPATH": copy}, capture_output=True, text=True
+            command, cwd=copy, env=os.environ | env, capture_output=True, text=True
         ).stdout
     return next(
         (

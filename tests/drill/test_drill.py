@@ -52,11 +52,13 @@ def sound(count):
     return [each["n"] for each in found], castore.ask("ok"), castore.ask("ok")
 
 
+@pytest.mark.slow
 def test_a_sound_pipeline_passes():
     report = drill(sound, 2, answers={"ok": (False, True)}, ignore=["at"])
     assert report.drilled == report.boundaries == 8
 
 
+@pytest.mark.slow
 def test_a_long_run_is_sampled():
     report = drill(sound, 50, answers={"ok": True}, ignore=["stamped:result.at"], sample=3)
     assert (report.drilled, report.boundaries) == (3, 56)
@@ -124,6 +126,7 @@ def test_it_catches_an_unrecorded_read_that_only_a_resume_sees(app):
     assert "killed after step reserve#1" in said
 
 
+@pytest.mark.slow
 def test_it_catches_a_graph_node_with_state_outside_its_channels(app):
     said = command(
         "drill", f"{app(GRAPH % 'cache')}:job", '{"seen": []}', "--sample", 3, code=1
@@ -131,6 +134,7 @@ def test_it_catches_a_graph_node_with_state_outside_its_channels(app):
     assert "second (superstep 3)', at seen[1]: 1 → 0" in said
 
 
+@pytest.mark.slow
 def test_a_sound_graph_passes(app):
     module = app(GRAPH % 'state["seen"]')
     assert "matched" in command("drill", f"{module}:job", '{"seen": []}', "--sample", 3).stdout

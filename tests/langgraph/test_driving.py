@@ -118,6 +118,7 @@ def test_a_run_that_dies_before_its_first_checkpoint_keeps_its_input(
     assert messages[-2].content == "kept"
 
 
+@pytest.mark.slow
 def test_kills_amid_jostled_writes_change_no_turn():
     assert int(python("-m", "tests.graph_kills", 0, 3).stdout.split()[0]) > 10
 

@@ -19,7 +19,18 @@ from langgraph.types import Command, interrupt
 
 import castore
 from castore.langgraph import CastoreSaver
-from tests.helpers import configure, disk_bytes, flip, holds, manifest, prose, python, reopen, rows
+from tests.helpers import (
+    THOROUGH,
+    configure,
+    disk_bytes,
+    flip,
+    holds,
+    manifest,
+    prose,
+    python,
+    reopen,
+    rows,
+)
 
 T = {"configurable": {"thread_id": "t"}}
 
@@ -107,7 +118,7 @@ def test_all_81_conformance_tests(tmp_path):
     assert sum(result.tests_passed for result in results) == 81
 
 
-@pytest.mark.parametrize("seed", range(8))
+@pytest.mark.parametrize("seed", range(8 if THOROUGH else 2))
 def test_random_use_gives_the_same_histories_as_in_memory(store, seed):
     rng, theirs, ours = random.Random(seed), build(InMemorySaver()), build(CastoreSaver(store))
     for turn in range(25):
@@ -263,6 +274,7 @@ def test_a_late_write_leaves_a_deleted_thread_deleted_and_a_fresh_run_works(stor
     assert graph.get_state(T).values["log"] == ["ran", "next 1"]
 
 
+@pytest.mark.slow
 def test_eight_writer_processes(store):
     python(
         "-c",

@@ -10,7 +10,7 @@ from tests.programs.writing import Writer
 
 @pytest.mark.parametrize(
     ("first", "last"),
-    [(0, 20), *(pytest.param(n, n + 150, marks=pytest.mark.slow) for n in (20, 170))],
+    [(0, 8), *(pytest.param(n, n + 48, marks=pytest.mark.slow) for n in range(8, 200, 48))],
 )
 def test_generated_programs_agree(first, last):
     counts = ast.literal_eval(python("-m", "tests.programs", first, last).stdout)
@@ -19,7 +19,7 @@ def test_generated_programs_agree(first, last):
 
 
 def test_every_construct_is_among_them():
-    used = set().union(*(Writer(seed).used for seed in range(320)))
+    used = set().union(*(Writer(seed).used for seed in range(200)))
     assert used == {*Writer.SYNC.split(), *Writer.ASYNC.split()}
 
 

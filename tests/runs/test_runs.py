@@ -12,7 +12,7 @@ import urllib.error
 import pytest
 
 import castore
-from tests.helpers import command, note, notes, records, reopen, rows, wait_for
+from tests.helpers import command, note, notes, records, reopen, rows, sweep, wait_for
 
 PIPELINE = """
     import asyncio
@@ -52,7 +52,7 @@ PIPELINE = """
 def test_a_kill_at_each_step_resumes_to_the_same_result(app, function):
     target = f"{app(PIPELINE)}:{function}"
     (whole,) = rows(command("run", target, "-t", "whole", "--json"))
-    for point in [f"{when} {n}" for n in range(4) for when in ("in", "after")]:
+    for point in sweep([f"{when} {n}" for n in range(4) for when in ("in", "after")], every=3):
         os.remove("notes")
         command("run", target, "-t", point, code=-signal.SIGKILL, env=os.environ | {"KILL": point})
         assert castore.Store("store").thread(point).status == "failed"
@@ -459,6 +459,7 @@ def test_a_cancelled_arun_frees_the_claim(store):
     assert asyncio.run(main()) == "x"
 
 
+@pytest.mark.slow
 def test_a_run_of_60000_steps_resumes(store, monkeypatch):
     monkeypatch.setattr("castore.system.fs.SYNCED", os.O_RDWR)  # only the length is on trial
     ran = []

@@ -13,6 +13,8 @@ def sets_a_status(node):
     if isinstance(node, ast.Attribute):
         return node.attr == "status" and isinstance(node.ctx, ast.Store)
     called = isinstance(node, ast.Call) and ast.unparse(node.func).rpartition(".")[2]
+    if called == "replace" and node.args and ast.unparse(node.args[0]) == "query":
+        return False  # it chooses by status
     return called in RECORDS and any(each.arg == "status" for each in node.keywords)
 
 

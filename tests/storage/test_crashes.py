@@ -19,7 +19,7 @@ from castore.storage.log.manifest import Log
 from castore.system import fs, mounts
 from tests import faulty
 from tests.faulty import FaultyOS, Killed, NoSyncOS
-from tests.helpers import bonds, holds
+from tests.helpers import bonds, holds, sweep
 
 ran = []
 
@@ -242,16 +242,16 @@ def test_a_power_cut_at_every_call(bench, name):
     assert len(images) > 5
     for image in last:
         test.check(image, after, test.acked, returned=True)
-    for image in images.keys() - last:
+    for image in sweep([image for image in images if image not in last], every=4):
         test.check(image, after, images[image], returned=False)
 
 
-def each_call(bench, name, kinds, fault):
-    """Make the change once for each of its calls, with `fault` at that call."""
+def each_call(bench, name, kinds, fault, every=9):
+    """Make the change once for each of its calls in a sweep, with `fault` at that call."""
     whole = bench(name)
     whole.change()
     after = whole.now()
-    for target in itertools.count():
+    for target in sweep(itertools.count(), every):
         test, calls, hit = bench(name), itertools.count(), []
 
         def before(call, args):

@@ -9,7 +9,7 @@ import pytest
 import castore
 from castore.system import fs
 from tests import faulty
-from tests.helpers import backup_running, damage, holds
+from tests.helpers import backup_running, damage, holds, sweep
 from tests.storage.test_crashes import CHANGES, bench, big, each_call  # noqa: F401 - `bench` is a fixture
 
 DISPENSABLE = (
@@ -144,19 +144,20 @@ def test_a_repair_destroys_no_byte_wherever_it_is_cut(disk, fault):
 @pytest.mark.parametrize(("name", "tidy"), [("stall", False), ("prune with no blobs", True)])
 def test_finishing_what_a_killed_process_began_is_itself_safe_to_cut(bench, name, tidy):  # noqa: F811
     for test, after, _, _ in each_call(
-        bench, name, {"fsync", "link"}, lambda test: test.disk.kill()
+        bench, name, {"fsync", "link"}, lambda test: test.disk.kill(), every=3
     ):
-        store, images = castore.Store(test.top / "store"), set()
+        store, images = castore.Store(test.top / "store"), {}
 
         def cut(*_, disk=test.disk, images=images):
-            images.update([disk.image(), *(disk.image([change]) for change in disk.unsynced())])
+            for kept in [(), *([change] for change in disk.unsynced())]:
+                images[disk.image(kept)] = None
 
         test.disk.before = cut
         assert store.thread("t").exists
         if tidy:
             store.prune()
         cut()
-        for image in images:
+        for image in sweep(images, every=5):
             test.check(image, after, [], returned=False)
 
 

@@ -77,6 +77,7 @@ print(len(a.threads()))
     assert limited(256, code) == "140\n"
 
 
+@pytest.mark.slow
 def test_a_thousand_runs_at_once_under_a_limit_of_1024():
     code = """
 @castore.step
