@@ -8,6 +8,7 @@ import os
 import random
 import signal
 import tempfile
+import threading
 import traceback
 from collections import Counter
 from pathlib import Path
@@ -117,6 +118,9 @@ class Trial:
                     store.run(self.job, thread="t")
             finally:
                 stopped.append(True)
+        for thread in threading.enumerate():  # a map can't wait for one that it was just starting
+            if thread.name.startswith("castore-map") and thread.is_alive():
+                thread.join()
         store._root.on_commit = None
         store._root.logs.clear()
         for path, size in self._cut.items():
