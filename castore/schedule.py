@@ -115,7 +115,7 @@ class Schedule:
                 row.progress.until = max(row.progress.until, clock.now())
 
     def trigger(self) -> Thread:
-        """Fire it now, even if it is paused."""
+        """Fire it now, even if it is paused. Unless overlaps are allowed, it waits its turn."""
         with self._changing() as row:
             when = f"{timing.stamp(clock.now())}-{host.token()[:6]}"
             row.progress.last = firing.fire(self._root, self.name, row.plan, when)

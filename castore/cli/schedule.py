@@ -117,7 +117,7 @@ def resume(name: str, as_json: bool) -> None:
 @_name_argument
 @common.json_option
 def trigger(name: str, as_json: bool) -> None:
-    """Fire it now."""
+    """Fire it now. Unless overlaps are allowed, it waits its turn."""
     thread = common.open_store().schedule(name).trigger().name
     output.result(as_json, {"name": name, "thread": thread}, f"staged thread {thread!r}")
 

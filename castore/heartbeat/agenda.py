@@ -144,6 +144,7 @@ class Agenda:
         diagnosed = (layout.DIAGNOSIS in files) == (state.shelf == "stalled")
         manifest = f"{folder.path}/{layout.manifest(log.generation)}"
         was_ousted = state.status in ("cancelled", "resolved")
+        needs_a_person = state.status in ("stalled", "held")
         return Entry(
             impulse=log.impulse,
             places=places,
@@ -151,7 +152,7 @@ class Agenda:
             id=log.header.id,
             state=state,
             seq=job.seq if job else log.header.seq,
-            lane=job.lane if job else None,
+            lane=None if not job or (job.gives_way and needs_a_person) else job.lane,
             after=job.after if job else [],
             priority=job.priority if job else 0,
             timeout_s=job.timeout if job else None,

@@ -94,10 +94,11 @@ class Heartbeat:
 
     def fire(self) -> None:
         """Stage what the schedules say is due."""
+        problems = self.tally.report.problems
         try:
-            due = firing.fire_due(self.root, clock.now()) if self.dispatcher else None
+            due = firing.fire_due(self.root, clock.now(), problems) if self.dispatcher else None
         except Error as error:
-            self.tally.report.problems.append(f"schedules: {error}")
+            problems.append(f"schedules: {error}")
             due = None
         self.next_firing = math.inf if due is None else due
 

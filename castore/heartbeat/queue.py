@@ -68,7 +68,7 @@ class Queue:
                 self._lanes.join(impulse, entry.lane, entry.seq, has_worker=has_worker)
         elif impulse in self._agenda.problems:
             job = salvage_job(self._root, impulse)
-            if job and job.lane is not None:  # it keeps its place
+            if job and job.lane is not None and not job.gives_way:  # it keeps its place
                 self._lanes.join(impulse, job.lane, job.seq, has_worker=False)
         self._waiters.forget(impulse)
         self._resting.pop(impulse, None)

@@ -2,13 +2,18 @@
 
 A firing's thread is named for its due time, and is staged before the table moves on. So after a
 crash, or with many daemons, it is at worst staged again, which does nothing.
+
+Unless overlaps are allowed, a schedule's firings share a lane. That is what keeps them apart, so
+the latest one is all that `overlap="skip"` needs to look at.
 """
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from itertools import islice, takewhile
 
 import msgspec
 
-from castore.errors import Busy
+from castore.errors import Busy, Damaged, Error
 from castore.runs.lifecycle import staging
 from castore.schedules import table, timing
 from castore.schedules.table import Plan, Row
@@ -21,6 +26,7 @@ LATE_S = 60  # a due time that nothing has fired for this long is missed
 
 _BATCH = 200
 _BUSY_S = 0.2
+_DAMAGED = "damaged"
 _UNDER_WAY = ("pending", "running", "waiting", "failed", "unresolved")
 
 
@@ -28,51 +34,81 @@ def next_due(row: Row) -> int | None:
     return None if row.progress.paused else next(row.plan.timing.after(row.progress.until), None)
 
 
-def _earliest(rows: table.Table) -> float | None:
-    return min(filter(None, map(next_due, rows.values())), default=None)
+def fire_due(root: Root, now: float, problems: list[str]) -> float | None:
+    """Returns when to call this again, if ever.
+
+    A schedule that can't be fired is noted in `problems`, and left as it is for the next call.
+    """
+    times: dict[str, int | None] = {}
+    rows = table.read(root)
+    for name, row in rows.items():
+        with _apart(name, problems):
+            times[name] = next_due(row)
+    if names := [name for name, due in times.items() if due is not None and due <= now]:
+        try:
+            with table.changing(root, 0) as rows:
+                for name in names:
+                    del times[name]
+                    with _apart(name, problems):
+                        times[name] = (
+                            _advance(root, name, rows[name], now) if name in rows else None
+                        )
+        except Busy:  # another daemon is at it, and may die
+            return now + _BUSY_S
+    return min(filter(None, times.values()), default=None)
 
 
-def fire_due(root: Root, now: float) -> float | None:
-    """Returns when to call this again, if ever."""
-    if (due := _earliest(table.read(root))) is None or due > now:
-        return due
+@contextmanager
+def _apart(name: str, problems: list[str]) -> Iterator[None]:
     try:
-        with table.changing(root, 0) as rows:
-            for name, row in rows.items():
-                if (due := next_due(row)) is not None and due <= now:
-                    _advance(root, name, row, now)
-    except Busy:  # another daemon is at it, and may die
-        return now + _BUSY_S
-    return _earliest(rows)
+        yield
+    except Error as error:
+        problems.append(f"schedule {name!r}: {error}")
 
 
-def _advance(root: Root, name: str, row: Row, now: float) -> None:
+def _advance(root: Root, name: str, row: Row, now: float) -> int | None:
+    """Fire or skip what is due, and return the next due time."""
     plan, progress = row.plan, row.progress
+    if (first := next_due(row)) is None or first > now:
+        return first
     if plan.missed == "all":
         passed = takewhile(lambda due: due <= now, plan.timing.after(progress.until))
-        times = list(islice(passed, _BATCH))
-        count, progress.until = len(times), times[-1]
+        times = list(islice(passed, _BATCH + 2))
+        if len(times) > _BATCH + 1:  # one that was left alone would not look missed
+            del times[_BATCH:]
+        count, last = len(times), times[-1]
+        is_catching_up = count > 1 or now - last > LATE_S
     else:
-        count, last = plan.timing.between(progress.until, now)
-        assert last is not None
+        count, latest = plan.timing.between(progress.until, now)
+        last, is_catching_up = latest or first, False
         times = [] if plan.missed == "skip" and now - last > LATE_S else [last]
-        progress.until = last
-    if plan.overlap == "skip" and not progress.lane:
-        if progress.last is not None and family.status_of(root, progress.last) in _UNDER_WAY:
-            times = []
-        elif len(times) > 1:  # missed ones follow one another, so that none is an overlap
-            progress.lane = f"{name}@{timing.stamp(times[0])}"
-    for due in times:
-        progress.last = fire(root, name, plan, timing.stamp(due), progress.lane)
-    progress.fired += len(times)
-    progress.skipped += count - len(times)
-    if (next_due(row) or now + 1) > now:
-        progress.lane = None
+    may_skip = plan.overlap == "skip" and not is_catching_up
+    if may_skip and _status_of(root, progress.last) in _UNDER_WAY:
+        times = []
+    fired = [fire(root, name, plan, timing.stamp(due)) for due in times]
+    progress.until, progress.last = last, fired[-1] if fired else progress.last
+    progress.fired += len(fired)
+    progress.skipped += count - len(fired)
+    return next_due(row)
 
 
-def fire(root: Root, name: str, plan: Plan, when: str, lane: str | None = None) -> str:
-    job = msgspec.convert(plan.job, r.Stage)
-    job.lane = f"{name}@" if plan.overlap == "queue" else lane
+def _status_of(root: Root, thread: str | None) -> str:
+    try:
+        return family.MISSING if thread is None else family.status_of(root, thread)
+    except Damaged:  # it needs a person, as a stalled one does
+        return _DAMAGED
+
+
+def fire(root: Root, name: str, plan: Plan, when: str) -> str:
+    job, thread = msgspec.convert(plan.job, r.Stage), f"{name}@{when}"
+    job.lane = None if plan.overlap == "allow" else f"{name}@"
+    job.gives_way = plan.overlap == "skip"
     arguments = {key: Encoded(*each) for key, each in plan.arguments.items()}
-    staging.Prepared(root, f"{name}@{when}", job, arguments, plan.delay_s).stage()
-    return f"{name}@{when}"
+    try:
+        staging.Prepared(root, thread, job, arguments, plan.delay_s).stage()
+    except Damaged:
+        if (
+            _status_of(root, thread) != _DAMAGED
+        ):  # else it was fired before, and the beat reports it
+            raise
+    return thread

@@ -44,7 +44,6 @@ class Progress(Struct):
     fired: int = 0
     skipped: int = 0
     last: str | None = None  # the thread of the latest firing
-    lane: str | None = None  # while it catches up
 
 
 class Row(Struct):

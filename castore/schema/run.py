@@ -45,6 +45,7 @@ class Stage(Record, tag="stage"):
     labels: dict[str, str] = {}
     turn: str = ""  # a digest of the id that a graph's turn was given
     trace: dict[str, str] = {}
+    gives_way: bool = False  # whether its lane goes on while it needs a person
 
 
 class Queued(Record, tag="queued"):
