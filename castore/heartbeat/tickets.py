@@ -121,6 +121,8 @@ class _Visit:
     def require_recorded(self, error: BaseException) -> None:
         """An attempt's error is on its entry, unless it could not be written there."""
         run = self._run
+        if run and isinstance(error, interruptions.Preempted):
+            return
         if run is None or error is run.interruption or interruptions.is_interruption(error):
             raise error
         if run.state.status == "running" and not isinstance(run.fatal or error, Conflict):

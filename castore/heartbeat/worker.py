@@ -18,7 +18,7 @@ from castore.heartbeat.app import App
 from castore.heartbeat.tickets import Ticket
 from castore.runs.replay.run import pausing
 from castore.storage.root import Root
-from castore.system import descriptors
+from castore.system import descriptors, signals
 
 if TYPE_CHECKING:
     from asyncio import AbstractEventLoop
@@ -40,10 +40,8 @@ class Reply(NamedTuple):
 
 def main(pipe: Connection, pickled: bytes, concurrency: int) -> None:
     """Its app is imported only once a SIGTERM can do no harm."""
-    for number in (signal.SIGTERM, signal.SIGINT):
-        signal.signal(number, lambda *_: pausing.set())
-    # A process that a step forks must still end when it is told to.
-    os.register_at_fork(after_in_child=lambda: signal.signal(signal.SIGTERM, signal.SIG_DFL))
+    signals.on_any.append(pausing.set)
+    signals.Listener([signal.SIGTERM, signal.SIGINT, signal.SIGUSR1])
     os.register_at_fork(after_in_child=pipe.close)
     descriptors.make_room(concurrency)
     root, app = pickle.loads(pickled)

@@ -24,7 +24,7 @@ from castore.runs.lifecycle.starting import FORGOTTEN
 from castore.runs.policy import Retry
 from castore.runs.replay import gates
 from castore.runs.replay.emitting import emit
-from castore.runs.replay.run import Parked, Run, pausing
+from castore.runs.replay.run import Parked, Run
 from castore.runs.replay.scopes import Scope
 from castore.storage.root import Root
 from castore.store import Store
@@ -232,7 +232,7 @@ def _control(run: Run) -> "runtime.RunControl":
 
         @property
         def drain_requested(self) -> bool:
-            is_to_stop = pausing.is_set() or run.interruption is not None or run.is_overdue
+            is_to_stop = run.is_to_pause() or run.interruption is not None or run.is_overdue
             return is_to_stop or super().drain_requested
 
     return Control()

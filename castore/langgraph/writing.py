@@ -17,6 +17,8 @@ from castore.errors import UsageError
 from castore.graphs import lookup, writing
 from castore.langgraph import serializing
 from castore.langgraph.deletions import sightings
+from castore.runs.replay import position
+from castore.runs.replay.run import Parked
 from castore.schema.records import Node, Writes
 from castore.storage import access
 from castore.storage.content.packing import RAW_BYTES, Encoded
@@ -35,6 +37,12 @@ _LINGER_S = 0.001
 
 def _is_large(encoded: Mapping[str, Encoded]) -> bool:
     return any(not isinstance(data, bytes) or len(data) > RAW_BYTES for _, data in encoded.values())
+
+
+def _require_whole() -> None:
+    """A node that has been pre-empted may have stopped early, so its step is made again."""
+    if (here := position.current.get()) and here.node and here.step in here.scope.run.cut_short:
+        raise Parked
 
 
 class Writer(NamedTuple):
@@ -57,6 +65,7 @@ class Writer(NamedTuple):
         new_versions: ChannelVersions,
     ) -> Callable[[], RunnableConfig]:
         """Serialize now, before a node can change the values, and return the writing."""
+        _require_whole()
         thread_id, ns, parent_id = serializing.address(config)
         serde, id = self.serde, checkpoint["id"]
         values, versions = dict(checkpoint["channel_values"]), dict(checkpoint["channel_versions"])
@@ -147,6 +156,7 @@ class Writer(NamedTuple):
     def prepare_writes(
         self, config: RunnableConfig, writes: Sequence[tuple[str, Any]], task: str, task_path: str
     ) -> Callable[[], None]:
+        _require_whole()
         thread_id, ns, id = serializing.address(config)
         if id is None:
             raise UsageError("the config names no checkpoint", hint="pass the one put() returned")

@@ -155,6 +155,8 @@ async def _arun(request: Request, handlers: running.Handlers) -> Any:
             return await _attempt(request, handlers)
         except Restarting:
             continue
+        except interruptions.Preempted:
+            raise
         except Waiting as error:
             waiting = error
         children = await offload(running.awaited_by, request, handlers)

@@ -81,6 +81,9 @@ def _end_unless_failed(scope: Scope, error: BaseException | None) -> None:
     errors = list(interruptions.leaves(error)) if error else []
     if scope.parked or run.waiting or run.paused:
         scope.failures.record()
+        if run.was_preempted:
+            what, hint = f"thread {run.name!r} was pre-empted, and is paused", "run it again"
+            raise _Ended(_pause(run, interruptions.Preempted(what, hint=hint)))
         run.commit(r.Park(), None, partial(_parked, run))
         raise _Ended(run.with_log(lambda log: endings.waiting(run.root, log)))
     if error is None:

@@ -39,6 +39,8 @@ def _run(request: Request, handlers: Handlers) -> Any:
             return _attempt(request, handlers)
         except Restarting:
             continue
+        except interruptions.Preempted:
+            raise
         except Waiting as error:
             waiting = error
         children = awaited_by(request, handlers)

@@ -2,14 +2,14 @@
 
 import contextvars
 from collections.abc import Awaitable, Callable
+from functools import partial
 from typing import Any
 
 from castore.errors import TimedOut
 from castore.runs import limits
 from castore.runs.limits import Place
 from castore.runs.replay.calls import Call
-from castore.runs.replay.run import pausing
-from castore.system import clock, shelter
+from castore.system import clock, shelter, signals
 from castore.units import show_duration
 
 _REPLAY_S = 0.0002  # about what a resume costs for each record
@@ -23,7 +23,7 @@ def try_for(call: Call, place: Place, waited_s: float) -> float:
     """Zero once the step may start; else how long to wait. Parks rather than waste a worker."""
     run = call.run
     run.with_log(lambda log: log.refresh())
-    stops = run.fatal or run.interruption or pausing.is_set() or run.state.status != "running"
+    stops = run.fatal or run.interruption or run.is_to_pause() or run.state.status != "running"
     if stops or run.is_overdue or (run.state.unwind and call.is_cancellable):
         call.is_queueing = False
         return 0.0  # `start` turns it away
@@ -84,7 +84,7 @@ def within_time(call: Call, work: Callable[[], Any], place: Place | None) -> Any
     is_late = False
     job = shelter.start(run)
     try:
-        job.over.acquire(True, min(call.spec.timeout_s, 10**6))
+        signals.wait(partial(job.over.acquire, True), call.spec.timeout_s)
     finally:
         if kept and place and job.ended:
             kept.hand_over(place)

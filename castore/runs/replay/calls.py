@@ -220,6 +220,9 @@ class Call:
         if self.span and self.span.leave(error):
             self.span = None
         position.current.reset(self._token)
+        if self.slot in self.run.cut_short and not self.run.is_interrupted(error):
+            self.has_begun = False  # whatever it gave or raised is no outcome
+            raise self.scope.park(self.caller)
 
     def retry_delay(self, error: BaseException) -> float | None:
         """How long to wait before another try, if there is to be one."""

@@ -7,7 +7,13 @@ from functools import partial
 from itertools import pairwise
 from types import FrameType
 
+from castore.errors import Waiting
+
 _STOPS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
+
+
+class Preempted(Waiting):
+    """For the caller of a run that has paused for a `preemption` flag. Its own run pauses too."""
 
 
 def related(error: BaseException | None) -> Iterator[BaseException]:
@@ -30,8 +36,8 @@ def leaves(error: BaseException) -> Iterator[BaseException]:
 
 
 def is_interruption(error: BaseException) -> bool:
-    """Ctrl-C, or what the application's own handler of a signal such as SIGTERM raised."""
-    if isinstance(error, KeyboardInterrupt):
+    """Ctrl-C, a pre-emption, or what the application's own handler of SIGTERM or such raised."""
+    if isinstance(error, KeyboardInterrupt | Preempted):
         return True
     entry = error.__traceback__
     while entry and entry.tb_next:

@@ -21,7 +21,7 @@ from castore.runs.replay import calls, failures, position, rota, scopes, steps
 from castore.runs.replay.run import Parked
 from castore.runs.replay.scopes import Scope
 from castore.storage import config
-from castore.system import shelter
+from castore.system import shelter, signals
 from castore.text import shorten
 from castore.values import equality
 from castore.values.encoding import Nothing
@@ -221,7 +221,7 @@ def _in_threads(fan: _Fan) -> None:
     if fan.workers <= 1:
         work()
         return
-    from concurrent.futures import ThreadPoolExecutor
+    from concurrent.futures import ThreadPoolExecutor, wait
 
     workers = fan.parent.run.rota.hire(fan.workers) if fan.parent else [None] * fan.workers
     with ThreadPoolExecutor(fan.workers, "castore-map") as pool:
@@ -231,6 +231,7 @@ def _in_threads(fan: _Fan) -> None:
             for future in [
                 pool.submit(contextvars.copy_context().run, work_as, each) for each in workers
             ]:
+                signals.wait(lambda wait_s: wait([future], wait_s).done)  # noqa: B023
                 future.result()
         except BaseException as error:  # on Ctrl-C, finish the steps in flight and start no more
             fan.stopped = True

@@ -27,6 +27,7 @@ from castore.storage.content.reading import Reader, Stored
 from castore.storage.log.commit import commit
 from castore.storage.log.manifest import Log, Moved
 from castore.storage.root import Root
+from castore.system.signals import Listener
 from castore.text import command, quoted
 from castore.threads.claims import Lease
 from castore.units import show_duration
@@ -92,6 +93,9 @@ class Run:
         self.used: set[str] = set()
         self.waiting: list[r.Ask] = []
         self.paused = False
+        self.listeners: list[Listener] = []  # of the `preemption` flags that were made in it
+        self.was_preempted = False
+        self.cut_short: set[str] = set()  # the slots of steps that may have stopped early
         self.has_ended = False  # the handler has; calls that were made before may still finish
         self.has_failed = False
         self.closed = False
@@ -125,7 +129,7 @@ class Run:
         self.spent: dict[int, float] = {}
         self.mutex = threading.RLock()
         self._outer: list[BaseException] = []  # its caller is handling these
-        self._outer_loop: object = None
+        self.outer_loop: asyncio.AbstractEventLoop | None = None
         self._names_checked = False
         self._fenced: State | None = None  # a state in which this attempt is the current one
         self._load(log)
@@ -144,7 +148,7 @@ class Run:
         """Call this where the handler is called from."""
         self.handler, self.timeout_s = handler, self.job.timeout or handler.timeout
         self._outer = list(interruptions.related(sys.exception()))
-        self._outer_loop = position.running_loop()
+        self.outer_loop = position.running_loop()
         self.trace = tracing.begin(self.name, self.job, self.attempt) if self.lease else None
 
     def _load(self, log: Log) -> None:
@@ -259,7 +263,7 @@ class Run:
                 self.interruption = sys.modules["asyncio"].CancelledError()
             elif self.turnstile is None:  # a sync handler may have started a loop of its own
                 loop = position.running_loop()
-                if loop and loop is not self._outer_loop and interruptions.has_had_ctrl_c(loop):
+                if loop and loop is not self.outer_loop and interruptions.has_had_ctrl_c(loop):
                     self.interruption = KeyboardInterrupt()
         return self.interruption is not None
 
@@ -339,13 +343,23 @@ class Run:
         self.check_names()
         if self.is_overdue:
             raise self.time_out()
-        if self.lease is None or pausing.is_set():
+        if self.lease is None or self.is_to_pause():
             self.paused = True
             raise Parked
         # An ousted worker must not even start the next step.
         if (log := self._log()) and log.state is self._fenced and log.is_current():
             return
         self.with_log(self._fence)
+
+    def is_to_pause(self) -> bool:
+        if self.listeners and any(each.heard for each in self.listeners):
+            self.was_preempted = True
+        return self.was_preempted or pausing.is_set()
+
+    def preempt(self, slot: str | None) -> None:
+        """That step has been told to stop early. If it is not known which, any may have been."""
+        self.paused = self.was_preempted = True
+        self.cut_short.update([slot] if slot else list(self.in_flight))
 
     @property
     def is_overdue(self) -> bool:
