@@ -1,7 +1,6 @@
 """What is in flight, read from the live tree. History is never looked at."""
 
 from collections.abc import Callable, Iterator
-from contextlib import suppress
 from dataclasses import dataclass
 
 from castore.errors import Error
@@ -9,7 +8,6 @@ from castore.runs.lifecycle import resolutions
 from castore.schema import records as r
 from castore.storage import access, layout
 from castore.storage.layout import Place
-from castore.storage.log import lines
 from castore.storage.log.manifest import Log, damaged
 from castore.storage.root import Root
 from castore.storage.tree import duplicates, placement, survey
@@ -163,13 +161,3 @@ class Agenda:
             has_resolution=resolutions.is_among(files),
             stamp=(manifest, log.tip.size, log.file.stat().st_mtime_ns),
         )
-
-
-def salvage_job(root: Root, impulse: str) -> r.Stage | None:
-    """What can be read of a damaged thread's staging."""
-    with suppress(OSError, Error):
-        folder = root.dir.enter(layout.name_link(impulse))
-        with folder.open(layout.manifest(duplicates.current_generation(folder) or 0)) as file:
-            records = (line.record for line in lines.scan(file.read, 0, file.stat().st_size))
-            return next((record for record in records if isinstance(record, r.Stage)), None)
-    return None

@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterable
 from typing import Any, Literal
 
 from castore.errors import Error
-from castore.heartbeat.agenda import Agenda, Entry, salvage_job
+from castore.heartbeat.agenda import Agenda, Entry
 from castore.heartbeat.heaps import Heap
 from castore.heartbeat.lanes import Lanes
 from castore.heartbeat.throttles import Needs, Throttles
@@ -67,7 +67,7 @@ class Queue:
                 has_worker = entry.state.status == "running" or entry.lingers
                 self._lanes.join(impulse, entry.lane, entry.seq, has_worker=has_worker)
         elif impulse in self._agenda.problems:
-            job = salvage_job(self._root, impulse)
+            job = family.salvage_job(self._root, impulse)
             if job and job.lane is not None and not job.gives_way:  # it keeps its place
                 self._lanes.join(impulse, job.lane, job.seq, has_worker=False)
         self._waiters.forget(impulse)

@@ -1,11 +1,15 @@
 """A run's children, and what it waits for."""
 
 from collections.abc import Iterator
+from contextlib import suppress
 
+from castore.errors import Error
 from castore.schema import records as r
 from castore.storage import access, layout
+from castore.storage.log import lines
 from castore.storage.log.manifest import Log
 from castore.storage.root import Root
+from castore.storage.tree import duplicates
 
 MISSING = "missing"
 ENDS = (*r.FINISHED, MISSING)
@@ -19,6 +23,39 @@ def children_of(log: Log, *, this_round: bool = False) -> list[str]:
 
 def job_of(log: Log) -> r.Stage | None:
     return log.get(log.state.job, r.Stage) if log.state.job else None
+
+
+def salvage_job(root: Root, impulse: str) -> r.Stage | None:
+    """What can be read of a damaged thread's staging."""
+    with suppress(OSError, Error):
+        folder = root.dir.enter(layout.name_link(impulse))
+        with folder.open(layout.manifest(duplicates.current_generation(folder) or 0)) as file:
+            records = (line.record for line in lines.scan(file.read, 0, file.stat().st_size))
+            return next((record for record in records if isinstance(record, r.Stage)), None)
+    return None
+
+
+def may_be_spawned_again(root: Root, name: str) -> bool:
+    """Whether its parent is still in the round that spawned it, or can't be read.
+
+    A parent that died just after staging a child has no record of it.
+    """
+
+    def read(log: Log) -> tuple[r.Stage | None, float]:
+        return job_of(log), log.header.time
+
+    def is_at_it(parent: Log) -> bool:
+        round = job_of(parent) if parent.state.status not in r.FINISHED else None
+        is_same = job is not None and parent.header.id == job.parent_id
+        return is_same and round is not None and (not round.restart or round.time <= born)
+
+    job, born = access.visit(root, layout.impulse_of(name), read) or (None, 0.0)
+    if job is None or job.parent is None:
+        return False
+    try:
+        return bool(access.visit(root, layout.impulse_of(job.parent), is_at_it))
+    except Error:
+        return True
 
 
 def is_tied_to(log: Log, parent_id: str) -> bool:

@@ -59,6 +59,7 @@ def prune(
     """Apply the rules to those threads, or to all. One thread's error does not stop the rest."""
     with root.explained():
         impulses = survey.impulses(root) if names is None else map(layout.impulse_of, names)
+        began = clock.now()  # what ends from now on may be awaited by work that is not yet staged
         awaited = _awaited(root)
         for name in names or ():
             access.existing(root, name, id)
@@ -67,7 +68,7 @@ def prune(
             impulses = [impulse for impulse in impulses if impulse.startswith(start)]
         for impulse in impulses:
             try:
-                action = _prune_one(root, rules, impulse, awaited, dry_run)
+                action = _prune_one(root, rules, impulse, awaited, began, dry_run)
             except Error as error:
                 action = Action(impulse, "error", str(error))
             if action:
@@ -85,24 +86,27 @@ def _awaited(root: Root) -> set[str]:
         if not waits:
             return []
         spawned = family.children_of(log, this_round=True) if log.state.shape == "run" else []
-        return [*log.get(log.state.job, r.Stage).after, *spawned]
+        jobs = [log.get(at, r.Queued).job for at in log.state.queue.values()]
+        jobs.append(log.get(log.state.job, r.Stage))
+        return [*(name for job in jobs for name in job.after), *spawned]
 
     awaited: set[str] = set()
     for place in survey.places(root):
         try:
             awaited.update(access.visit(root, place.impulse, after) or ())
-        except Error:
-            continue  # the main pass reports it
+        except Error:  # the main pass reports it, and a repair may bring it back
+            job = family.salvage_job(root, place.impulse)
+            awaited.update(job.after if job else ())
     return awaited
 
 
 @shelter.sheltered
 def _prune_one(
-    root: Root, rules: Rules, impulse: str, awaited: set[str], dry_run: bool
+    root: Root, rules: Rules, impulse: str, awaited: set[str], began: float, dry_run: bool
 ) -> Action | None:
     def expired(log: Log) -> bool:
         limit_s = rules.limit_s(log.name, log.state)
-        old = limit_s is not None and clock.now() - log.state.time > limit_s
+        old = limit_s is not None and began - log.state.time > limit_s
         return old and log.name not in awaited and not claims.is_claimed(log)
 
     found = access.visit(root, impulse, lambda log: (log.name, log.state, expired(log)))
@@ -113,7 +117,7 @@ def _prune_one(
         if not dry_run:
             erasing.erase(root, name)
         return Action(name.removeprefix(layout.OWN), "trim", "deleted and expired items")
-    if is_expired:
+    if is_expired and not family.may_be_spawned_again(root, name):
         gone = dry_run or access.retrying(
             root, name, lambda: removal.delete(root, impulse, expired)
         )
