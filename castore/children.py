@@ -17,8 +17,8 @@ R = TypeVar("R", covariant=True)
 class Child(Generic[R]):
     """A run that this one has spawned. `thread` is a handle on it."""
 
-    def __init__(self, thread: Thread) -> None:
-        self.thread = thread
+    def __init__(self, thread: Thread, path: str = "") -> None:
+        self.thread, self._path = thread, path
 
     def __repr__(self) -> str:
         return f"<child {self.thread.name!r}>"
@@ -36,8 +36,8 @@ def spawn(target: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> Child
 def spawn(target: str | Options, /, *args: Any, **kwargs: Any) -> Child[Any]: ...
 def spawn(target: Target, /, *args: Any, **kwargs: Any) -> Child[Any]:
     """Stage a handler, or a path, as a run of its own. It happens once, whatever the crash."""
-    name = spawning.spawn(target, args, kwargs)
-    return Child(Thread(position.handler_scope("spawn()").run.root, name))
+    name, path = spawning.spawn(target, args, kwargs)
+    return Child(Thread(position.handler_scope("spawn()").run.root, name), path)
 
 
 @overload
@@ -56,12 +56,11 @@ def gather(children: Iterable[Child[Any]], *, return_exceptions: bool = False) -
         raise UsageError("gather takes a list of children", hint="pass what castore.spawn returned")
     if not given:
         return []
-    ended = awaits.wait(
-        "gather", [each.thread.name for each in given if each], [], None, every=True
-    )
+    waited = [each for each in given if each]
+    ended = awaits.wait("gather", [each.thread.name for each in waited], [], None, every=True)
     results = []
-    for number in range(len(given)):
-        value, error = ended.child(number)
+    for number, child in enumerate(waited):
+        value, error = ended.child(number, child._path)
         results.append(
             value if error is None else error if return_exceptions else ended.fail(error)
         )
@@ -83,6 +82,6 @@ def first(
     if ended.answer.message is not None:
         return ended.answer.message, ended.message()
     for number in ended.answer.ends:
-        value, error = ended.child(number)
+        value, error = ended.child(number, children[number]._path)
         return children[number], value if error is None else ended.fail(error)
     return None, None

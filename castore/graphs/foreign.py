@@ -71,11 +71,16 @@ def _opened(root: Root, path: str, value: Foreign) -> list[Any]:
     return []
 
 
-def load(root: Root, path: str, value: Foreign) -> Any:
+def load_plain(root: Root, path: str, value: Foreign) -> Any:
     """The value itself, or in a process that can't read it, a view of it as JSON."""
     for found in _opened(root, path, value):
-        return untagged(found)
-    return untagged(inert.view_encoded(Encoded(f"serde:{value.type}", value.data)))
+        return found
+    return inert.view_encoded(Encoded(f"serde:{value.type}", value.data))
+
+
+def load(root: Root, path: str, value: Foreign) -> Any:
+    """As `load_plain`, for a value that was `tagged`."""
+    return untagged(load_plain(root, path, value))
 
 
 def view(root: Root, reader: Reader, stored: Stored) -> Any:

@@ -14,11 +14,12 @@ from langgraph.pregel import Pregel
 from packaging.version import Version
 
 from castore.errors import UsageError
-from castore.graphs import foreign
+from castore.graphs import foreign, outputs
+from castore.graphs.outputs import ENDED_AT
 from castore.langgraph import asynchrony, serializing, settings
 from castore.langgraph.pauses import Graph
 from castore.langgraph.saver import CastoreSaver
-from castore.langgraph.turn import ENDED_AT, Turn
+from castore.langgraph.turn import Turn
 from castore.runs.handlers import Arguments, Handler
 from castore.runs.lifecycle.starting import FORGOTTEN
 from castore.runs.policy import Retry
@@ -106,6 +107,7 @@ class _GraphHandler(Handler[..., Any]):
             saver.serde if isinstance(saver, BaseCheckpointSaver) else BaseCheckpointSaver.serde
         )
         foreign.register(path, self._serde)
+        outputs.rebuilders.put(path, self._result)
 
     def __reduce__(self) -> tuple[Any, ...]:
         raise UsageError(
@@ -119,14 +121,24 @@ class _GraphHandler(Handler[..., Any]):
         settings.check(values := bound.values)
         fresh = {k: v for k, v in values.items() if v is not None and not isinstance(v, Foreign)}
         if "input" in fresh:
-            plain = serializing.dump(serde, fresh["input"], "the graph's input")
-            values["input"] = Foreign(plain.type.removeprefix("serde:"), b"".join(plain.segments()))
+            values["input"] = self._dump(fresh["input"], "the graph's input")
         if "config" in fresh:
             values["config"] = settings.dump_config(serde, fresh["config"])
         if "context" in fresh:
             schema = self._graph.context_schema
             values["context"] = settings.dump_context(serde, fresh["context"], schema)
         return bound
+
+    def _dump(self, value: object, what: str) -> Foreign:
+        plain = serializing.dump(self._serde, value, what)
+        return Foreign(plain.type.removeprefix("serde:"), b"".join(plain.segments()))
+
+    def _identity(self, arguments: Arguments) -> dict[str, Any]:
+        return {
+            key: serializing.digest(self._serde, value) if isinstance(value, Foreign) else value
+            for key, value in arguments.values.items()
+            if value is not None
+        }
 
     def _for_call(self, kwargs: dict[str, Any]) -> "_GraphHandler":
         callbacks = (kwargs.get("config") or {}).get("callbacks")
@@ -187,7 +199,7 @@ class _GraphHandler(Handler[..., Any]):
         self._is_async = True
         return self._adrive(turn, first, options)
 
-    def _drive(self, turn: Turn, first: Any, options: dict[str, Any]) -> dict[str, str | None]:
+    def _drive(self, turn: Turn, first: Any, options: dict[str, Any]) -> Any:
         for each in turn.inputs(first):
             with turn.inside(), _parked_if_drained(turn.run):
                 if "stream_mode" not in options:
@@ -196,7 +208,7 @@ class _GraphHandler(Handler[..., Any]):
                 with closing(turn.graph.stream(each, turn.config, **options)) as chunks:  # type: ignore[type-var]
                     for chunk in chunks:
                         emit(settings.dump_chunk(self._serde, chunk))
-        return turn.ended_at()
+        return self._to_record(turn)
 
     async def _adrive(self, turn: Turn, first: Any, options: dict[str, Any]) -> Any:
         inputs = turn.inputs(first)
@@ -208,12 +220,19 @@ class _GraphHandler(Handler[..., Any]):
                 async with aclosing(turn.graph.astream(each, turn.config, **options)) as chunks:  # type: ignore[type-var]
                     async for chunk in chunks:
                         emit(settings.dump_chunk(self._serde, chunk))
-        return await offload(turn.ended_at)
+        return await offload(self._to_record, turn)
+
+    def _to_record(self, turn: Turn) -> object:
+        run, pointer = turn.run, turn.ended_at()
+        if run.job.parent is None:
+            return pointer
+        return self._dump(self._result(run.root, run.name, pointer), "the graph's output")
 
     def _result(self, root: Root, thread: str, recorded: Any) -> Any:
-        """The state is in the graph's checkpoint already, so the run records only which one."""
+        if isinstance(recorded, Foreign):
+            return self._serde.loads_typed(recorded)
         recorded = {ENDED_AT: None} if recorded is FORGOTTEN else recorded
-        if not isinstance(recorded, dict) or ENDED_AT not in recorded:
+        if not outputs.is_pointer(recorded):
             return recorded
         graph, config = self._on(root), settings.merged(thread, self._config)
         at = settings.merged(

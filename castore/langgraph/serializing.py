@@ -6,12 +6,16 @@ from typing import Any
 from langchain_core.runnables import RunnableConfig
 from langgraph.checkpoint.base import WRITES_IDX_MAP, Checkpoint, CheckpointTuple
 from langgraph.checkpoint.serde.base import SerializerProtocol
+from langgraph.checkpoint.serde.encrypted import EncryptedSerializer
 
 from castore.errors import Unstorable, UsageError
 from castore.graphs import lookup
+from castore.runs.replay.arguments import hashed
 from castore.schema.records import Node
 from castore.storage.content.packing import Encoded
 from castore.storage.content.reading import Reader, Stored
+from castore.values import inert
+from castore.values.encoding import Foreign, sorted_json
 
 
 def dump(serde: SerializerProtocol, value: Any, what: str) -> Encoded:
@@ -27,6 +31,25 @@ def dump(serde: SerializerProtocol, value: Any, what: str) -> Encoded:
 
 def load(serde: SerializerProtocol, reader: Reader, stored: Stored) -> Any:
     return serde.loads_typed((stored.value.type.removeprefix("serde:"), reader.read(stored)))
+
+
+def digest(serde: SerializerProtocol, value: Foreign) -> str:
+    """The same each time that a handler's code makes the value, though its bytes differ."""
+    plain = serde.serde if isinstance(serde, EncryptedSerializer) else serde
+    form = inert.view_encoded(dump(plain, serde.loads_typed(value), "the graph's input"))
+    return hashed(sorted_json.encode(_steady(form)))
+
+
+def _steady(form: Any) -> Any:
+    """Without the order of sets, and the random ids that LangChain gives messages."""
+    if isinstance(form, list):
+        return [_steady(item) for item in form]
+    if not isinstance(form, dict):
+        return form
+    kept = {k: _steady(v) for k, v in form.items() if k != "id" or not str(v).startswith("lc_")}
+    if kept.get("$") == "object" and kept["class"] in ("builtins.set", "builtins.frozenset"):
+        kept["v"].sort(key=sorted_json.encode)
+    return kept
 
 
 def dump_frame(

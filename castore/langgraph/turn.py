@@ -8,7 +8,7 @@ from langgraph.checkpoint.serde.base import SerializerProtocol
 from langgraph.config import get_config
 from langgraph.types import Command
 
-from castore.graphs import lookup, turns
+from castore.graphs import lookup, outputs, turns
 from castore.langgraph import pauses, serializing
 from castore.langgraph.pauses import Graph
 from castore.runs.replay import gates, position
@@ -18,8 +18,6 @@ from castore.storage import access
 from castore.storage.log.manifest import Log
 
 T = TypeVar("T")
-
-ENDED_AT = "graph_checkpoint"
 
 
 def _current_task() -> str:
@@ -43,10 +41,14 @@ class Turn:
         """The graph keeps its own record, so a castore step in a node is a plain call."""
         return position.at(self._scope, turns.step_of(self.run.job.seq), _current_task)
 
-    def ended_at(self) -> dict[str, str | None]:
+    def ended_at(self) -> dict[str, Any]:
         self.run.used.update(self.run.recorded)
         head = self._read(lambda log: lookup.node(log, "", None))
-        return {ENDED_AT: head.id if head else None}
+        channels = self.graph.output_channels
+        return {
+            outputs.ENDED_AT: head.id if head else None,
+            outputs.CHANNELS: channels if isinstance(channels, str) else list(channels),
+        }
 
     def inputs(self, first: Any) -> Iterator[Any]:
         run = self.run

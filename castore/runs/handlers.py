@@ -135,6 +135,10 @@ class Handler(Generic[P, T]):
         names = [each.name for each in parameters if each.kind < each.VAR_POSITIONAL]
         return Arguments.of(bound.args, bound.kwargs, names)
 
+    def _identity(self, arguments: Arguments) -> dict[str, Any]:
+        """What tells a spawn with these arguments from another."""
+        return arguments.values
+
     def _for_call(self, kwargs: dict[str, Any]) -> "Handler[..., T]":
         """With what a call gives that is not stored, and serves only an attempt made here."""
         return self

@@ -7,7 +7,7 @@ from typing import Any
 
 from castore import units
 from castore.errors import NotFound, TimedOut, UsageError
-from castore.graphs import foreign
+from castore.graphs import foreign, outputs
 from castore.runs.lifecycle import endings
 from castore.schema import records as r
 from castore.storage import access
@@ -43,15 +43,20 @@ class _Result:
         self._root, self._name, self._began = root, name, time.monotonic()
         self._wait_s = None if wait is None else units.seconds(wait, "wait")
         self.value: Any = None
+        self._graphs_path = ""
 
     def look(self) -> float:
         """Zero once it has the value; else how long to pause."""
-        return access.existing(self._root, self._name, self._look)
+        pause_s = access.existing(self._root, self._name, self._look)
+        if self._graphs_path:
+            self.value = outputs.load(self._root, self._name, self._graphs_path, self.value)
+        return pause_s
 
     def _look(self, log: Log) -> float:
         state, waited_s = log.state, time.monotonic() - self._began
         if state.status in r.FINISHED:
             self.value = endings.recorded_result(self._root, log)
+            self._graphs_path = state.path if state.shape == "graph" else ""
             return 0.0
         if self._wait_s is None or not state.job:
             raise UsageError(

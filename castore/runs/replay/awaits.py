@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 from castore import units
 from castore.errors import NotFound, TimedOut, UsageError
+from castore.graphs import foreign, turns
 from castore.runs.lifecycle import endings
 from castore.runs.replay import calls, catching, failures, gates, position
 from castore.runs.replay.gates import UNSET
@@ -19,6 +20,9 @@ from castore.storage.log.manifest import Log
 from castore.text import is_utf8
 from castore.threads import family
 from castore.values import encoding
+from castore.values.encoding import Foreign
+
+_ENDS: dict[type, str] = {r.Done: "done", r.Resolve: "resolved", r.Aborted: "aborted"}
 
 
 def check_name(name: object) -> str:
@@ -56,11 +60,12 @@ class Ended(NamedTuple):
     def message(self) -> Any:
         return self._load("result")
 
-    def child(self, number: int) -> tuple[Any, BaseException | None]:
+    def child(self, number: int, path: str) -> tuple[Any, BaseException | None]:
         """That child's result, or its error."""
         value = self._load(str(number))
         if self.answer.ends[number] in ("done", "resolved"):
-            return value, None
+            is_graphs = type(value) is Foreign
+            return foreign.load_plain(self.run.root, path, value) if is_graphs else value, None
         return None, failures.rebuild(value, (), self.answer.slot)
 
     def fail(self, error: BaseException) -> Any:
@@ -122,11 +127,14 @@ def _outcome(run: Run, name: str) -> tuple[str, Encoded]:
     """A copy, so that the parent needs nothing of the child afterwards."""
 
     def read(log: Log) -> tuple[str, Encoded]:
-        record = log.record_at(log.state.outcome)
+        # A graph's thread may have taken more turns since the one that was spawned.
+        first = turns.index(log).outcomes.get(log.header.seq) if log.state.shape == "graph" else 0
+        record = log.record_at(first or log.state.outcome)
         if isinstance(record, r.Cancel):
-            return "cancelled", failures.capture(endings.cancelled(log))
+            return "cancelled", failures.capture(endings.cancelled(log, record.at))
         key = next(iter(record.values), None)
-        return log.state.status, _copy(run, log, record, key) if key else encoding.encode(None, "")
+        status = _ENDS.get(type(record), log.state.status)
+        return status, _copy(run, log, record, key) if key else encoding.encode(None, "")
 
     if found := access.visit(run.root, layout.impulse_of(name), read):
         return found

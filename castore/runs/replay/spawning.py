@@ -21,15 +21,15 @@ def round_of(run: Run) -> str:
     return run.key
 
 
-def spawn(target: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> str:
-    """Returns the child's name. That is fixed by its slot, so staging it again does nothing."""
+def spawn(target: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[str, str]:
+    """Returns the child's name and path. Its slot fixes the name, so it is staged only once."""
     scope, options = position.handler_scope("spawn()"), Options.of(target)
     run = scope.run
     handler, arguments = staging.bind(options.target, args, kwargs)
     if not isinstance(options.target, str):
         run.spawned[handler.path] = handler
     spec = Spec(SPAWN + handler.path, defaults=steps.defaults_of(handler._signature))
-    call = Call(scope, spec, arguments.values, {})
+    call = Call(scope, spec, handler._identity(arguments), {})
 
     def stage() -> str:
         mark = blake3(f"{round_of(run)}\n{call.slot}".encode()).hexdigest(6)
@@ -42,7 +42,7 @@ def spawn(target: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> str:
         ).stage()
         return name
 
-    return str(execution.run_sync(call, stage))
+    return str(execution.run_sync(call, stage)), handler.path
 
 
 def sending_once(
