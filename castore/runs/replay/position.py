@@ -96,10 +96,11 @@ def _here(what: str) -> Position:
 def handler_scope(what: str) -> "Scope":
     here = _here(what)
     if here.step is not None:
+        for_a_tool = ', or give the tool metadata={"castore": False}' * ("agent.tool[" in here.step)
         raise here.scope.run.doom(
             Diverged(
                 f"{what} was called inside step {here.step!r}, which can't park half way",
-                hint="call it from the handler, between steps",
+                hint=f"call it from the handler, between steps{for_a_tool}",
             )
         )
     return here.scope
