@@ -84,7 +84,7 @@ class Cluster:
         except BaseException as error:
             self._end(future, error)
 
-    def has_room(self, *, is_async: bool) -> bool:
+    def has_room(self, *, is_async: bool, apart: str = "") -> bool:
         """Twice its threads: that keeps them busy, and shows demand to a cluster that scales."""
         return self._client is not None and len(self._futures) < max(2 * self.count, 8)
 
@@ -100,6 +100,8 @@ class Cluster:
 
     def kill(self, future: "Future[str]") -> "list[Future[str]]":
         return []
+
+    retire = kill
 
     def stop(self) -> None:
         self._closed.set()

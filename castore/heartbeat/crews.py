@@ -1,6 +1,6 @@
 """Whatever makes a beat's attempts: worker processes, an executor, or the caller itself."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from concurrent.futures import Executor, Future
 from typing import Any, Protocol, TypeVar
 
@@ -12,10 +12,19 @@ from castore.storage.root import Root
 T = TypeVar("T")
 
 
+class WorkerDied(Exception):
+    def __init__(self, how: str, lost: "Sequence[Future[str]]" = ()) -> None:
+        super().__init__(how)
+        self.lost = lost  # all that it had
+
+
 class Crew(Protocol):
-    def has_room(self, *, is_async: bool) -> bool: ...
+    def has_room(self, *, is_async: bool, apart: str = "") -> bool: ...
 
     def submit(self, app: App, ticket: Ticket, *, is_async: bool) -> "Future[str]": ...
+
+    def retire(self, future: "Future[str]") -> "list[Future[str]]":
+        """Have the process that has it hand its runs back. Returns all that it still has."""
 
     def kill(self, future: "Future[str]") -> "list[Future[str]]":
         """End the process that has it. Returns all that this ends, which is none if it can't."""
@@ -27,7 +36,7 @@ class Borrowed:
     def __init__(self, root: Root, executor: Executor) -> None:
         self._root, self._executor = root, executor
 
-    def has_room(self, *, is_async: bool) -> bool:
+    def has_room(self, *, is_async: bool, apart: str = "") -> bool:
         return True
 
     def submit(self, app: App, ticket: Ticket, *, is_async: bool) -> "Future[str]":
@@ -35,6 +44,8 @@ class Borrowed:
 
     def kill(self, future: "Future[str]") -> "list[Future[str]]":
         return []
+
+    retire = kill
 
 
 class Inline(Executor):

@@ -2,7 +2,7 @@
 
 import math
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from concurrent.futures import Future
 from dataclasses import dataclass
 from functools import partial
@@ -13,7 +13,7 @@ from castore.errors import Error
 from castore.heartbeat import presence, settling, tickets
 from castore.heartbeat.agenda import Agenda, Entry
 from castore.heartbeat.app import App
-from castore.heartbeat.crews import Crew
+from castore.heartbeat.crews import Crew, WorkerDied
 from castore.heartbeat.heaps import Heap
 from castore.heartbeat.ledger import Tally
 from castore.heartbeat.queue import Kind, Queue
@@ -32,6 +32,8 @@ GRACE_S = 30.0
 _LATE_S = 0.5  # an attempt gets this long past its timeout to fail by itself
 _SKIPPED_REST_S, _ERROR_REST_S = 0.25, 1.0
 _PRESENCE_S = 0.5
+_DRAIN_LOOK_S = 0.1
+_GROUPS = 8  # into which the suspects of one death are split; so few of them each run alone
 
 
 @dataclass(eq=False)
@@ -42,9 +44,17 @@ class _Out:
     future: "Future[str]"
     needs: Needs | None
     timeout_s: float | None
+    is_async: bool
     give_up_at: float = math.inf  # once it has been cancelled or ousted; by the monotonic clock
+    kill_at: float | None = None  # once its worker has been retired for it
     was_killed: bool = False
     cause: Exception | None = None  # if that was its own fault
+    apart: str = ""  # if it may have been: the group in which it is to run next
+
+    @property
+    def is_explained(self) -> bool:
+        """Whether it is known what to record if its worker dies."""
+        return bool(self.was_killed or self.cause or self.apart)
 
     def has(self, entry: Entry | None) -> bool:
         """Whether the thread is in the attempt that this ticket began."""
@@ -74,6 +84,7 @@ class Dispatcher:
         self._ended: SimpleQueue[Future[str]] = SimpleQueue()
         self._checks: Heap[_Out, float] = Heap()
         self._spent: set[str] = set()  # a single beat gives each entry one attempt
+        self._unplaced: set[str] = set()  # kept apart, and waiting for another group to end
         self._handlers: dict[str, Handler[..., Any] | None] = {}
         self._others: tuple[float, list[presence.Daemon]] = (-math.inf, [])
 
@@ -147,14 +158,19 @@ class Dispatcher:
             if state.status != "unresolved":
                 self._agenda.act(entry, partial(settling.flag_unresolved, self._root, entry))
             self.queue.rest(impulse)
+        elif state.apart and not self._crew.has_room(is_async=kind == "async", apart=state.apart):
+            self._unplaced.add(impulse)
+            self.queue.rest(impulse)
         else:
             needs = self.queue.needs(entry)
             limit = needs.handler if needs else None
-            ticket = tickets.Ticket(entry.name, entry.id, state.path, state.attempt, now, limit)
+            ticket = tickets.Ticket(
+                entry.name, entry.id, state.path, state.attempt, now, limit, state.apart
+            )
             if needs:
                 self.queue.throttles.began(needs, clock.now())
             future = self._crew.submit(self._app, ticket, is_async=kind == "async")
-            out = _Out(entry, future, needs, entry.timeout_s or handler.timeout)
+            out = _Out(entry, future, needs, entry.timeout_s or handler.timeout, kind == "async")
             self.out[future] = self._current[impulse] = out
             self._tally.started[out] = entry.name
             self._check_after(out, out.timeout_s)
@@ -171,24 +187,54 @@ class Dispatcher:
 
     def _check(self, out: _Out) -> None:
         """Replace a worker that is past its timeout, or past the grace after a cancel."""
+        if out.kill_at is not None:
+            return self._replace(out)
         impulse = out.entry.impulse
         entry = self._agenda.read(impulse)
         if time.monotonic() >= out.give_up_at:
             out.give_up_at = math.inf
             if not out.has(entry) or self._has_not_begun_to_unwind(impulse):
-                self._kill(out, None)
-                return
+                return self._replace(out)
         left_s = out.timeout_s
         if entry and out.has(entry) and out.timeout_s:
             left_s = min(out.timeout_s, entry.state.since + out.timeout_s - clock.now()) + _LATE_S
             if left_s <= 0:
-                if not self._kill(out, cause := timed_out(entry.name, out.timeout_s)):
-                    self._agenda.act(
-                        entry, partial(settling.oust, self._root, entry.state.attempt, cause)
-                    )
-                    self._on_end(out.future)  # it is waited for no longer
-                return
-        self._check_after(out, left_s)
+                return self._time_out(out, entry, timed_out(entry.name, out.timeout_s))
+        return self._check_after(out, left_s)
+
+    def _time_out(self, out: _Out, entry: Entry, cause: Exception) -> None:
+        if not (sharers := self._outs(self._crew.retire(out.future))):
+            self._agenda.act(entry, partial(settling.oust, self._root, entry.state.attempt, cause))
+            self._on_end(out.future)  # it is waited for no longer
+            return
+        if out.is_async and len(sharers) > 1:  # its loop is stuck, and any of them may be why
+            _set_apart([each for each in sharers if each.is_async and each.timeout_s])
+        else:
+            out.cause = cause
+        self._replace(out)
+
+    def _outs(self, futures: "Iterable[Future[str]]") -> list[_Out]:
+        return [self.out[each] for each in futures if each in self.out]
+
+    def _replace(self, out: _Out) -> None:
+        """Kill its worker, once the others there have paused, or have had the grace to."""
+
+        def is_waited_for(other: _Out) -> bool:
+            if other.kill_at is not None:
+                return False
+            if not (out.apart and other.is_async):
+                return True
+            entry = self._agenda.read(other.entry.impulse)  # its loop may yet come free
+            return bool(entry and entry.state.unsettled)
+
+        if out.kill_at is None:
+            out.kill_at = time.monotonic() + self.grace_s
+        sharers = self._outs(self._crew.retire(out.future))
+        if time.monotonic() < out.kill_at and any(map(is_waited_for, sharers)):
+            self._checks.put(out, time.monotonic() + _DRAIN_LOOK_S)
+            return
+        for each in self._outs(self._crew.kill(out.future)):
+            each.was_killed = True
 
     def _has_not_begun_to_unwind(self, impulse: str) -> bool:
         def look(log: Log) -> bool:
@@ -199,18 +245,14 @@ class Dispatcher:
         except Error:
             return False
 
-    def _kill(self, out: _Out, cause: Exception | None) -> bool:
-        out.cause, killed = cause, self._crew.kill(out.future)
-        for future in killed:
-            if future in self.out:
-                self.out[future].was_killed = True
-        return bool(killed)
-
     def _collect(self) -> bool:
-        did = not self._ended.empty()
+        did, has_room = not self._ended.empty(), False
         while not self._ended.empty():
             if out := self.out.pop(self._ended.get(), None):
                 self._count(out)
+                has_room = has_room or bool(out.entry.state.apart)
+        while has_room and self._unplaced:
+            self.queue.changed(self._unplaced.pop())
         return did
 
     def _count(self, out: _Out) -> None:
@@ -222,6 +264,8 @@ class Dispatcher:
             self.queue.throttles.ended(out.needs, clock.now())
         entry, outcome = self._agenda.read(impulse), tickets.SKIPPED
         error = future.exception() if future.done() and not future.cancelled() else None
+        if isinstance(error, WorkerDied) and len(error.lost) > 1 and not out.is_explained:
+            _set_apart([out, *self._outs(error.lost)])
         if not future.done():
             outcome = entry.state.status if entry else outcome
         elif error is None:
@@ -246,6 +290,13 @@ class Dispatcher:
             self.queue.rest(impulse, _ERROR_REST_S if error else _SKIPPED_REST_S)
 
     def _settle_death(self, out: _Out, entry: Entry) -> Callable[[Log], None]:
-        if out.was_killed and not out.cause:
-            return partial(settling.pause, self._root, entry.state.attempt)
+        if out.is_explained and not out.cause:
+            return partial(settling.pause, self._root, entry.state.attempt, out.apart)
         return partial(settling.reap, self._root, cause=out.cause)
+
+
+def _set_apart(suspects: list[_Out]) -> None:
+    """None of them is blamed. The one that is at fault does it again, in the end by itself."""
+    token = host.token()
+    for number, out in enumerate(suspects):
+        out.apart = f"{token}.{number % _GROUPS}"

@@ -38,16 +38,16 @@ def reap(root: Root, log: Log, cause: BaseException | None = None) -> None:
     _if_unclaimed(root, log, lambda: outcomes.record_death(root, log, cause))
 
 
-def pause(root: Root, attempt: int, log: Log) -> None:
-    """Hand back an attempt whose worker was killed through no fault of its own."""
+def pause(root: Root, attempt: int, apart: str, log: Log) -> None:
+    """Hand back an attempt whose worker is gone, through no known fault of its own."""
 
     def decide(log: Log) -> r.Park | None:
         is_same = (log.state.status, log.state.attempt) == ("running", attempt)
-        return status.mark(r.Park(), log.state, "pause") if is_same else None
+        return status.mark(r.Park(apart=apart), log.state, "pause") if is_same else None
 
     def work() -> None:
         if commit(root, log, decide):
-            outcomes.hold_unsettled(root, log, "its worker was replaced")
+            outcomes.hold_unsettled(root, log, "its worker stopped inside it")
 
     _if_unclaimed(root, log, work)
 

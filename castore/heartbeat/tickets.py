@@ -30,6 +30,7 @@ class Ticket(NamedTuple):
     attempt: int
     due_by: float
     limit: Quota | None
+    apart: str = ""  # it shares a worker only with this group
 
 
 def attempt(root: Root, app: App, ticket: Ticket) -> str:

@@ -23,6 +23,8 @@ from castore.system import descriptors, signals
 if TYPE_CHECKING:
     from asyncio import AbstractEventLoop
 
+RETIRE = "retire"  # sent in place of a task: unlike a signal, it needs no main thread
+
 _RELOAD_S = 1.0
 
 
@@ -69,6 +71,9 @@ class _Worker:
     def _listen(self) -> None:
         try:
             while task := self._pipe.recv():
+                if task == RETIRE:
+                    pausing.set()
+                    continue
                 if time.monotonic() - self._reloaded > _RELOAD_S:
                     self._reloaded = time.monotonic()
                     with suppress(Error):  # the daemon reports it

@@ -13,15 +13,12 @@ from contextlib import suppress
 
 from castore.heartbeat import worker
 from castore.heartbeat.app import App
+from castore.heartbeat.crews import WorkerDied
 from castore.heartbeat.tickets import Ticket
 from castore.heartbeat.worker import Reply, Task
 from castore.storage.root import Root
 
 _EXIT_S = 5.0  # for a worker that has no attempt left
-
-
-class WorkerDied(Exception):
-    pass
 
 
 class _Process:
@@ -36,7 +33,8 @@ class _Process:
         self._mutex = threading.Lock()
         self.futures: dict[int, Future[str]] = {}
         self.on_main: int | None = None  # the number of its task that is not in its loop
-        self.is_open = True
+        self.apart = ""  # the group of its latest task
+        self.is_open, self.is_retired = True, False
         self.listener = threading.Thread(target=self._listen, daemon=True)
         self.listener.start()
 
@@ -46,12 +44,12 @@ class _Process:
             if self._pipe.closed:
                 future.set_exception(WorkerDied("its worker had ended"))
                 return future
-            self.futures[task.number] = future
+            self.futures[task.number], self.apart = future, task.ticket.apart
             self.on_main = self.on_main if task.in_loop else task.number
         self._send(task)
         return future
 
-    def _send(self, task: Task | None) -> None:
+    def _send(self, task: Task | str | None) -> None:
         with suppress(OSError):  # the listener will find it dead
             self._pipe.send(task)
 
@@ -70,15 +68,14 @@ class _Process:
                 )
         self.is_open = False
         self._process.join(_EXIT_S)
-        self.signal(signal.SIGKILL)
+        self.kill()
         self._process.join()  # only now are its claims surely free
         with self._mutex:
             self._pipe.close()
             lost, self.futures = self.futures, {}
-        for future in lost.values():
-            future.set_exception(
-                WorkerDied(f"its worker ended with status {self._process.exitcode}")
-            )
+        how, futures = f"its worker ended with status {self._process.exitcode}", [*lost.values()]
+        for future in futures:
+            future.set_exception(WorkerDied(how, futures))
 
     def close(self) -> None:
         """It takes no more, and leaves once it has nothing under way."""
@@ -87,6 +84,16 @@ class _Process:
             if not self.futures:
                 self._send(None)
 
+    def retire(self) -> None:
+        if not self.is_retired:
+            self.is_retired = True
+            self._send(worker.RETIRE)
+            self.close()
+
+    def kill(self) -> None:
+        self.is_open = False
+        self.signal(signal.SIGKILL)
+
     def signal(self, number: int) -> None:
         if self._process.pid and self._process.exitcode is None:
             with suppress(ProcessLookupError):
@@ -94,7 +101,10 @@ class _Process:
 
 
 class Workers:
-    """Up to `count` processes. Each runs up to `concurrency` handlers, at most one of them sync."""
+    """Up to `count` processes. Each runs up to `concurrency` handlers, at most one of them sync.
+
+    There is one more while a group is kept apart, so that it and other work both get a turn.
+    """
 
     def __init__(self, root: Root, count: int, concurrency: int = 1) -> None:
         self._root, self.count, self._concurrency = root, count, concurrency
@@ -114,27 +124,51 @@ class Workers:
         self._processes.append(_Process(self._root, app, self._concurrency))
         return self._processes[-1]
 
-    def _free(self, is_async: bool) -> list[_Process]:
-        free = [each for each in self._open() if len(each.futures) < self._concurrency]
+    def _free(self, is_async: bool, apart: str) -> list[_Process]:
+        """Those that could take it. A group has one worker, and groups never have them all."""
+        free, groups = self._open(), self._groups()
+        if apart in groups or (apart and len(groups) >= self.count):
+            free = [each for each in free if each is groups.get(apart)]
+        else:
+            free = [each for each in free if not each.futures or not (apart or each.apart)]
+        free = [each for each in free if len(each.futures) < self._concurrency]
         return free if is_async else [each for each in free if each.on_main is None]
 
-    def _may_start(self) -> bool:
-        return sum(each.is_open or bool(each.futures) for each in self._processes) < self.count
+    def _groups(self) -> dict[str, _Process]:
+        return {each.apart: each for each in self._open() if each.apart and each.futures}
 
-    def has_room(self, *, is_async: bool) -> bool:
-        return bool(self._free(is_async)) or self._may_start()
+    def _may_start(self, apart: str) -> bool:
+        """One that is retired has a replacement at once."""
+        groups = self._groups()
+        if apart and (apart in groups or len(groups) >= self.count):
+            return False
+        alive = [each for each in self._processes if each.is_open or each.futures]
+        return sum(not each.is_retired for each in alive) < self.count + bool(apart or groups)
+
+    def has_room(self, *, is_async: bool, apart: str = "") -> bool:
+        if len(self._open()) > self.count and not self._groups():
+            min(self._open(), key=lambda each: len(each.futures)).close()
+        return bool(self._free(is_async, apart)) or self._may_start(apart)
 
     def submit(self, app: App, ticket: Ticket, *, is_async: bool) -> "Future[str]":
-        chosen = min(self._free(is_async), key=lambda each: len(each.futures), default=None)
-        if chosen is None or (chosen.futures and self._may_start()):
+        free = self._free(is_async, ticket.apart)
+        chosen = min(free, key=lambda each: len(each.futures), default=None)
+        if chosen is None or (chosen.futures and self._may_start(ticket.apart)):
             chosen = self._start(app)
         return chosen.submit(Task(next(self._numbers), ticket, is_async and self._concurrency > 1))
 
+    def retire(self, future: "Future[str]") -> "list[Future[str]]":
+        return self._with_process_of(future, _Process.retire)
+
     def kill(self, future: "Future[str]") -> "list[Future[str]]":
+        return self._with_process_of(future, _Process.kill)
+
+    def _with_process_of(
+        self, future: "Future[str]", act: Callable[[_Process], None]
+    ) -> "list[Future[str]]":
         for each in self._processes:
             if future in (futures := list(each.futures.values())):
-                each.is_open = False
-                each.signal(signal.SIGKILL)
+                act(each)
                 return futures
         return [future]  # it has just ended
 
@@ -150,5 +184,5 @@ class Workers:
                 each.listener.join(0.05)
             if not each.futures:
                 each.listener.join(_EXIT_S)
-            each.signal(signal.SIGKILL)
+            each.kill()
             each.listener.join()

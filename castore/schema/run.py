@@ -149,6 +149,7 @@ class Fail(Record, tag="fail"):
 class Park(Record, tag="park"):
     limit: Quota | None = None
     withdrawn: list[str] = []  # questions that a graph no longer asks
+    apart: str = ""  # it may have killed a worker, and shares the next only with this group
 
 
 class Done(Record, tag="done"):
@@ -209,6 +210,7 @@ class RunState(ThreadState):
     since: Time = 0.0
     worker: str = ""
     limit: Quota | None = None
+    apart: str = ""
     first_job: Count = 0
     chunks: Count = 0
     unread: dict[str, Count] = {}
@@ -223,6 +225,8 @@ def fold_status(state: RunState, record: Record, status: Status) -> None:
         state.notified = False
     state.status, state.due, state.since = status, record.due, record.time
     state.limit = record.limit if isinstance(record, Park) else None
+    if status not in ("running", "failed"):
+        state.apart = record.apart if isinstance(record, Park) else ""
     if status in ("failed", "stalled"):
         if state.failing_since is None:
             state.failing_since = record.time
