@@ -168,6 +168,7 @@ class Dispatcher:
                 entry.name, entry.id, state.path, state.attempt, now, limit, state.apart
             )
             if needs:
+                ticket = ticket._replace(counts_start=needs.counts_start)
                 self.queue.throttles.began(needs, clock.now())
             future = self._crew.submit(self._app, ticket, is_async=kind == "async")
             out = _Out(entry, future, needs, entry.timeout_s or handler.timeout, kind == "async")

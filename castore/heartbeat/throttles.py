@@ -23,6 +23,11 @@ class Needs(NamedTuple):
     handler: Quota | None
     step: Quota | None
 
+    @property
+    def counts_start(self) -> bool:
+        """A handler that comes back for its step must not use the start that the step waits for."""
+        return not (self.handler and self.step and self.handler.name == self.step.name)
+
 
 class Throttles:
     def __init__(self, root: Root) -> None:
@@ -67,9 +72,10 @@ class Throttles:
         self._close(needs, now, max(*gaps, limits.POLL_S if needs.step else 0), any(gaps))
 
     def ended(self, needs: Needs, now: float) -> None:
+        """It may have ended without a start, as when it was not ready. The limit itself knows."""
         if needs.handler:
             self._ours -= Counter([needs.handler.name])
-        if self._closed.get(needs) is False:
+        if needs in self._closed:
             self._timers.put(needs, now)
 
     def released(self, now: float) -> Iterator[str]:

@@ -31,6 +31,7 @@ class Ticket(NamedTuple):
     due_by: float
     limit: Quota | None
     apart: str = ""  # it shares a worker only with this group
+    counts_start: bool = True  # towards its limit's rate
 
 
 def attempt(root: Root, app: App, ticket: Ticket) -> str:
@@ -65,7 +66,7 @@ async def attempt_in_loop(root: Root, app: App, ticket: Ticket) -> str:
 class _Visit:
     def __init__(self, root: Root, handler: attempts.AnyHandler, ticket: Ticket) -> None:
         self._root, self._handler, self._ticket = root, handler, ticket
-        self._place = Place(root, ticket.limit) if ticket.limit else None
+        self._place = ticket.limit and Place(root, ticket.limit, counts=ticket.counts_start)
         self._run: Run | None = None
         self.failure: Exception | None = None  # of the `ready` check
 
@@ -105,6 +106,7 @@ class _Visit:
         root, ticket = self._root, self._ticket
         self._run = access.using(root, ticket.name, start)
         if self._run and self._place:
+            self._run.place = self._place
             self._place.begin()
         return self._run or Finished(None)
 

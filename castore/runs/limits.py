@@ -5,10 +5,12 @@ A place is a lock on a file, so death frees it. A rate is the time of the last s
 
 import math
 import re
+import threading
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
+from weakref import WeakSet
 
 import msgspec
 
@@ -84,13 +86,28 @@ def gap_s(quota: Quota) -> float:
     return _MARGIN * quota.period / quota.starts if quota.starts else 0.0
 
 
-class Place:
-    """One holder's share of a limit. Its owner makes it first, and takes it afterwards."""
+@dataclass(eq=False)
+class _Loan:
+    """It ends when it is dropped. Till then the place is kept, even if its lender has ended."""
 
-    def __init__(self, root: Root, quota: Quota) -> None:
-        self.quota = quota
+    place: object
+
+
+class Place:
+    """One holder's share of a limit. Its owner makes it first, and takes it afterwards.
+
+    `lender` is the place of a step's handler. In one limit, its steps take turns in that place.
+    Without `counts`, its start is not one of the rate's.
+    """
+
+    def __init__(
+        self, root: Root, quota: Quota, lender: "Place | None" = None, *, counts: bool = True
+    ) -> None:
+        self.quota, self._counts = quota, counts
+        self._lender = lender if lender and lender.quota.name == quota.name else None
+        self._lending, self._loan = threading.Lock(), WeakSet[_Loan]()
         self._root, self._folder = root, layout.limit(quota.name)
-        self._files: dict[str, fs.File] = {}
+        self._files: dict[str, fs.File | _Loan] = {}
         self.release = partial(self._files.pop, "place", None)  # a built-in, as a lease's is
 
     @shelter.sheltered
@@ -99,12 +116,20 @@ class Place:
         with self._root.explained():
             self._describe()
             if self.quota.concurrency and not self._files:
-                if not (free := next(self._free_places(), None)):
+                lent = self._lender and self._lender._lend()
+                if not (free := lent or next(self._free_places(), None)):
                     return POLL_S
                 self._files["place"] = free
             if wait_s := self._count_start():
                 self.release()
             return wait_s
+
+    def _lend(self) -> _Loan | None:
+        with self._lending:
+            if self._loan or not (place := self._files.get("place")):
+                return None
+            self._loan.add(loan := _Loan(place))
+            return loan
 
     def begin(self) -> None:
         """Keep to the rate also at the moment when the work really begins, after its attempt's
@@ -165,7 +190,7 @@ class Place:
         return 0.0 if since_s < -_SKEW_MAX_S else max(0.0, gap_s(self.quota) - since_s)
 
     def _count_start(self, name: str = _RATE) -> float:
-        if not self.quota.starts:
+        if not (self.quota.starts and self._counts):
             return 0.0
         with self._root.explained(), self._open(name) as file:
             file.lock()

@@ -183,6 +183,7 @@ async def _attempt(request: Request, handlers: running.Handlers) -> Any:
     def start(lease: Lease) -> Run | Finished:
         started = starting.start_now(request, lease)
         if place and isinstance(started, Run):
+            started.place = place
             place.begin()
         return started
 

@@ -60,7 +60,7 @@ def _attempt(request: Request, handlers: Handlers) -> Any:
         started = starting.start_now(request, lease)
         if isinstance(started, Finished):
             return started.result
-        started.spawned = handlers
+        started.spawned, started.place = handlers, place
         if place:
             place.begin()
         return attempts.execute(started, request.handler)

@@ -16,7 +16,8 @@ _REPLAY_S = 0.0002  # about what a resume costs for each record
 
 
 def place_for(call: Call) -> Place | None:
-    return Place(call.run.root, call.spec.quota) if call.spec.quota and call.run.lease else None
+    run, quota = call.run, call.spec.quota
+    return Place(run.root, quota, run.place) if quota and run.lease else None
 
 
 def try_for(call: Call, place: Place, waited_s: float) -> float:

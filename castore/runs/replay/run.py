@@ -15,6 +15,7 @@ from blake3 import blake3
 
 from castore.errors import Conflict, Diverged, TimedOut
 from castore.runs import tracing
+from castore.runs.limits import Place
 from castore.runs.replay import identities, interruptions, position
 from castore.runs.replay.arguments import Recorded
 from castore.runs.replay.rota import Rota
@@ -120,6 +121,7 @@ class Run:
         self.emitter: Emitter | None = None  # made by the first `emit`
         self.inbox: Inbox | None = None  # made by the first `receive`
         self.spawned: dict[str, Handler[..., Any]] = {}  # for its children, by path
+        self.place: Place | None = None  # in its handler's limit
         self.waits_in_place = False  # for a limit: no beat may come to start it again
         self.queues: dict[tuple[object, r.Quota], asyncio.Lock] = {}  # by loop and limit
         self.blocked_by: r.Quota | None = None
