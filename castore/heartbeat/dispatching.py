@@ -26,6 +26,7 @@ from castore.storage import access
 from castore.storage.log.manifest import Log
 from castore.storage.root import Root
 from castore.system import clock, host
+from castore.threads import claims
 
 GRACE_S = 30.0
 
@@ -61,6 +62,11 @@ class _Out:
         if entry is None or entry.state.status != "running":
             return False
         return self.may_have(entry) and entry.state.attempt == self.entry.state.attempt + 1
+
+    def is_over(self, entry: Entry) -> bool:
+        """A cancel may be seen only once a graph has been given its next turn."""
+        has_begun = entry.state.attempt > self.entry.state.attempt
+        return entry.state.status in r.FINISHED or (has_begun and not self.has(entry))
 
     def may_have(self, entry: Entry) -> bool:
         return (entry.id, entry.state.epoch) == (self.entry.id, self.entry.state.epoch)
@@ -111,7 +117,7 @@ class Dispatcher:
             is_ousted = entry is None or not out.may_have(entry)
             if is_ousted:
                 del self._current[impulse]
-            is_ended = entry and entry.state.status in r.FINISHED
+            is_ended = entry and out.is_over(entry)
             if is_ousted or is_ended or (entry and entry.state.unwind > out.entry.state.unwind):
                 out.give_up_at = min(out.give_up_at, time.monotonic() + self.grace_s)
                 self._check_after(out, out.timeout_s and _LATE_S)
@@ -239,7 +245,7 @@ class Dispatcher:
 
     def _has_not_begun_to_unwind(self, impulse: str) -> bool:
         def look(log: Log) -> bool:
-            return bool(log.state.unwind) and log.record_at(log.state.unwind).op == log.state.op
+            return bool(log.state.unwind) and not claims.is_cleaning_up(log)
 
         try:
             return bool(access.visit(self._root, impulse, look))

@@ -1,5 +1,7 @@
 """Inside a worker process: taking tickets from its pipe, and sending back how they ended."""
 
+import fcntl
+import multiprocessing
 import os
 import pickle
 import signal
@@ -42,12 +44,27 @@ class Reply(NamedTuple):
 
 def main(pipe: Connection, pickled: bytes, concurrency: int) -> None:
     """Its app is imported only once a SIGTERM can do no harm."""
+    _lead_a_group()
     signals.on_any.append(pausing.set)
     signals.Listener([signal.SIGTERM, signal.SIGINT, signal.SIGUSR1])
     os.register_at_fork(after_in_child=pipe.close)
     descriptors.make_room(concurrency)
     root, app = pickle.loads(pickled)
     _Worker(pipe, root, app, concurrency).serve()
+
+
+def _lead_a_group() -> None:
+    """The programs that its steps start are killed with it, and not left to run beside a retry.
+
+    A kill of the daemon's group now misses it. So where it can, the kernel kills this group when
+    the daemon's pipe closes, which works even if the worker is stuck in C.
+    """
+    os.setsid()
+    if (daemon := multiprocessing.parent_process()) and hasattr(fcntl, "F_SETSIG"):
+        with suppress(OSError):
+            fcntl.fcntl(daemon.sentinel, fcntl.F_SETSIG, signal.SIGKILL)
+            fcntl.fcntl(daemon.sentinel, fcntl.F_SETOWN, -os.getpid())
+            fcntl.fcntl(daemon.sentinel, fcntl.F_SETFL, os.O_ASYNC)
 
 
 class _Worker:
@@ -80,7 +97,7 @@ class _Worker:
                         self._root.reload()
                 self._start_in_loop(task) if task.in_loop else self._tasks.put(task)
         except (EOFError, OSError):
-            os._exit(1)  # so that a killed daemon's claims are free for another
+            os.killpg(0, signal.SIGKILL)  # so that a killed daemon's claims are free for another
         self._tasks.put(None)
 
     def _start_in_loop(self, task: Task) -> None:

@@ -91,7 +91,11 @@ class _Process:
             self.close()
 
     def kill(self) -> None:
+        """With the programs that it has started, even if it has ended itself."""
         self.is_open = False
+        if self._process.pid and not self._pipe.closed:  # after that, its number may be another's
+            with suppress(ProcessLookupError, PermissionError):  # it leads no group, or not yet
+                os.killpg(self._process.pid, signal.SIGKILL)
         self.signal(signal.SIGKILL)
 
     def signal(self, number: int) -> None:

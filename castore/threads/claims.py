@@ -84,10 +84,12 @@ class Lease:
             self._folder = weakref.ref(log.folder)
         return True
 
-    def announce(self, slot: str) -> None:
+    def announce(self, slot: str, unwind: int) -> None:
         """Say which step is under way, for `step_under_way`. This is a hint, and is not synced."""
         try:  # noqa: SIM105 - it is on the path of every step
-            self._files.get("lock", fs.CLOSED).write(0, f"{self.attempt} {slot}\n".encode())
+            self._files.get("lock", fs.CLOSED).write(
+                0, f"{self.attempt} {slot}\n{unwind}\n".encode()
+            )
         except OSError:
             pass
 
@@ -125,13 +127,23 @@ def is_claimed(log: Log) -> bool:
 
 
 def step_under_way(log: Log) -> str:
-    """The step that a running attempt began last, if its host has written that out yet."""
+    """A running attempt's oldest step under way, or else its last, if its host has written that."""
+    return _announced(log)[0]
+
+
+def is_cleaning_up(log: Log) -> bool:
+    """Whether that step began after the latest cancel that unwinds."""
+    return _announced(log)[1] == str(log.state.unwind)
+
+
+def _announced(log: Log) -> tuple[str, str]:
     try:
         text = log.folder.read(layout.claim(log.state.epoch), 4096).decode(errors="replace")
     except OSError:
-        return ""
-    attempt, _, slot = text.partition("\n")[0].partition(" ")
-    return slot if attempt == str(log.state.attempt) else ""
+        return "", ""
+    first, unwind, *_rest = f"{text}\n".split("\n")
+    attempt, _, slot = first.partition(" ")
+    return (slot, unwind) if attempt == str(log.state.attempt) else ("", "")
 
 
 def status_of(log: Log) -> Status:

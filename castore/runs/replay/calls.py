@@ -155,8 +155,6 @@ class Call:
         self.scope.confirm(self.slot, spec.name)
         self.record.tries += 1
         self.sent = 0
-        if run.lease:
-            run.lease.announce(self.slot)
         self.has_begun = True
 
     def _check_no_twin(self) -> None:
@@ -207,6 +205,7 @@ class Call:
 
     def __enter__(self) -> None:
         """One try at the work."""
+        self.run.begin_work(self.slot)
         self._token = position.current.set(
             position.Position(self.scope, self.slot, None, self.record.tries)
         )
@@ -220,6 +219,7 @@ class Call:
         if self.span and self.span.leave(error):
             self.span = None
         position.current.reset(self._token)
+        self.run.end_work(self.slot)
         if self.slot in self.run.cut_short and not self.run.is_interrupted(error):
             self.has_begun = False  # whatever it gave or raised is no outcome
             raise self.scope.park(self.caller)

@@ -5,7 +5,7 @@ import threading
 import time
 import weakref
 from bisect import bisect
-from collections import Counter
+from collections import Counter, OrderedDict
 from collections.abc import Callable, Iterable, Mapping
 from functools import partial
 from itertools import count
@@ -109,6 +109,8 @@ class Run:
         self.lets_children_unwind = False
         self.old_branches: set[str] = set()
         self.in_flight: dict[str, Call] = {}  # by slot
+        self._working: OrderedDict[str, int] = OrderedDict()  # by slot: the `unwind` at its start
+        self._working_mutex = threading.RLock()
         self.turnstiles: dict[asyncio.AbstractEventLoop | None, Turnstile] = {}
         self.turnstile: Turnstile | None = None  # of an async handler's own loop
         self.timer_counts: Counter[str] = Counter()
@@ -352,6 +354,24 @@ class Run:
         if (log := self._log()) and log.state is self._fenced and log.is_current():
             return
         self.with_log(self._fence)
+
+    def begin_work(self, slot: str) -> None:
+        with self._working_mutex:
+            self._working[slot] = self.state.unwind
+            if len(self._working) == 1:
+                self._announce()
+
+    def end_work(self, slot: str) -> None:
+        with self._working_mutex:
+            was_oldest = next(iter(self._working)) == slot
+            del self._working[slot]
+            if was_oldest and self._working:
+                self._announce()
+
+    def _announce(self) -> None:
+        """The oldest step under way, since that is the one that may be hung."""
+        if self.lease:
+            self.lease.announce(*next(iter(self._working.items())))
 
     def is_to_pause(self) -> bool:
         if self.listeners and any(each.heard for each in self.listeners):
