@@ -45,6 +45,7 @@ if TYPE_CHECKING:
     from castore.runs.limits import Limit
     from castore.runs.options import Options, options
     from castore.runs.policy import Retry
+    from castore.runs.preemption import Preemption, preemption
     from castore.runs.replay.awaits import receive
     from castore.runs.replay.emitting import emit
     from castore.runs.replay.freshness import Fresh, fresh
@@ -59,7 +60,6 @@ if TYPE_CHECKING:
     from castore.thread import Thread
     from castore.threads.listing import Page
     from castore.threads.ranking import Best
-    from castore.training.preemption import Preemption, preemption
     from castore.upkeep.backup import BackupReport
     from castore.upkeep.inspection import Finding
     from castore.upkeep.pruning import Action
@@ -185,8 +185,8 @@ _HOMES = {
     "Thread": "thread",
     "Page": "threads.listing",
     "Best": "threads.ranking",
-    "Preemption": "training.preemption",
-    "preemption": "training.preemption",
+    "Preemption": "runs.preemption",
+    "preemption": "runs.preemption",
     "register": "values.registry",
     "Resource": "values.resources",
     "factory": "values.resources",

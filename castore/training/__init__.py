@@ -1,1 +1,1 @@
-"""What a training loop needs beyond a plain save: background saves, preemption and export."""
+"""What a training loop needs beyond a plain save: background saves and export."""
