@@ -170,12 +170,9 @@ class Trial:
             assert count == 1 or "pay" not in effect, f"{effect} happened {count} times"
 
     def _check_failures(self):
-        failures = {
-            each["error"]["type"].rpartition(".")[2]
-            for each in self.records
-            if each["kind"] == "fail"
-        }
-        assert failures <= {"Flake", *["WorkerDied"] * (self.how == "kill")}, failures
+        expected = {"Flake", *["WorkerDied"] * (self.how == "kill")}
+        for error in (each["error"] for each in self.records if each["kind"] == "fail"):
+            assert error["type"].rpartition(".")[2] in expected, error
 
 
 def compare(seed):

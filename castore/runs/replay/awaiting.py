@@ -149,6 +149,10 @@ class _Live:
             elif self._has_started and self._call.task:
                 self._call.task.cancel()
 
+    def _is_cut_short(self, error: BaseException | None = None) -> bool:
+        """Once the attempt is at rest, a cancel is its loop's shutting down, not the handler's."""
+        return self._call.run.is_interrupted(error) or self._turnstile.is_closed
+
     def _end(self, task: "asyncio.Task[None]") -> None:
         call, ticket = self._call, self._ticket
         call.run.in_flight.pop(call.slot, None)
@@ -170,7 +174,7 @@ class _Live:
                     call.take_cached if result is _CACHED else partial(call.succeed, result)
                 )
             except BaseException as error:
-                if call.run.is_interrupted(error) or not (call.has_begun or self._is_dropped):
+                if self._is_cut_short(error) or not (call.has_begun or self._is_dropped):
                     raise
                 if isinstance(error, SystemExit):
                     call.run.exit = error
@@ -204,7 +208,7 @@ class _Live:
             call.place = bounds.place_for(call)
             if not self._is_dropped:
                 await self._turnstile.start().wait()
-            if self._is_dropped or call.scope.is_over or call.run.is_interrupted():
+            if self._is_dropped or call.scope.is_over or self._is_cut_short():
                 raise asyncio.CancelledError
             if call.spec.version is not None and await to_the_end(call.reuse):
                 await to_the_end(call.start)

@@ -5,7 +5,6 @@ only if it was made all at once, after that step's last await, with no other cha
 Steps in threads each record all that has changed since they began, and a replay needs every one.
 """
 
-import time
 import types
 import warnings
 from collections.abc import Awaitable, Callable, Generator
@@ -17,7 +16,7 @@ from blake3 import blake3
 from castore.errors import Diverged, Unstorable
 from castore.runs.replay import position
 from castore.runs.replay.run import SHARERS, Run
-from castore.runs.replay.sharing import QUICK_S
+from castore.runs.replay.sharing import Allowance
 from castore.schema import records as r
 from castore.storage.content.packing import Encoded
 from castore.text import command, quoted, storable
@@ -44,7 +43,7 @@ class Changes:
         self.is_followed = False  # whether it is known when the step runs, and when it waits
         self._watch: mutation.Watch | None = None
         self._is_clean = False  # whether nothing shared had changed when the step last went on
-        self._is_quick = True
+        self._allowance = Allowance()
         self._is_threads = False
 
     def watch(self) -> None:
@@ -77,13 +76,11 @@ class Changes:
         sharing = self._run.sharing
         if not (shared := sharing.shared_by(self)):
             return True
-        if not self._is_quick:
+        if not self._allowance:
             return False
-        started = time.thread_time()
-        sharing.step_goes_on(shared)
-        is_clean = not sharing.outstanding(shared)
-        self._is_quick = time.thread_time() - started < QUICK_S
-        return is_clean
+        with self._allowance:
+            sharing.step_goes_on(shared)
+            return not sharing.outstanding(shared)
 
     @types.coroutine
     def during(self, awaitable: Awaitable[Any]) -> Generator[Any, Any, Any]:

@@ -8,7 +8,24 @@ from typing import TYPE_CHECKING
 if TYPE_CHECKING:
     from castore.runs.replay.changes import Changes
 
-QUICK_S = 0.005  # arguments that take longer to look at are not looked at for every await
+_LOOK_S, _SLACK_S = 0.005, 0.1
+
+
+class Allowance:
+    """Arguments that are slow to look at are not looked at for every await. One slow look, as when
+    the garbage collector runs, does not make them so."""
+
+    def __init__(self) -> None:
+        self._left_s = _SLACK_S
+
+    def __bool__(self) -> bool:
+        return self._left_s > 0
+
+    def __enter__(self) -> None:
+        self._began = time.thread_time()
+
+    def __exit__(self, *_: object) -> None:
+        self._left_s = min(self._left_s + _LOOK_S - (time.thread_time() - self._began), _SLACK_S)
 
 
 class Sharing:
@@ -21,7 +38,7 @@ class Sharing:
         self._alone: Changes | None = None  # most steps are, and their objects are not listed
         self._shared: set[int] = set()  # now, or earlier in a step that is still under way
         self._untouched: set[int] = set()  # by any step, since the handler last went on
-        self._is_quick = True
+        self._allowance = Allowance()
 
     def join(self, changes: "Changes") -> None:
         with self._mutex:
@@ -78,10 +95,10 @@ class Sharing:
     # A change that is made while the handler goes on, and no step does, is the handler's own.
 
     def handler_goes_on(self) -> None:
-        if self._shared and self._is_quick:
-            started, shared = time.thread_time(), self._shared.copy()
-            self._untouched = shared - self.outstanding(shared)
-            self._is_quick = time.thread_time() - started < QUICK_S
+        if self._shared and self._allowance:
+            with self._allowance:
+                shared = self._shared.copy()
+                self._untouched = shared - self.outstanding(shared)
 
     def handler_rests(self) -> None:
         if self._untouched:

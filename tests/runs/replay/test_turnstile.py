@@ -311,3 +311,23 @@ def test_a_step_may_answer_a_cancel_with_a_result(store):
         return await task
 
     assert both_times(store, job) == ["partial"] * 2
+
+
+def test_a_call_that_the_closing_loop_cancels_is_not_recorded_as_the_handlers_cancel(store):
+    async def gate():
+        return castore.ask("go")
+
+    async def sibling():
+        return [await quote("first"), *await castore.map(quote, "ab")]
+
+    async def job():
+        return await asyncio.gather(gate(), sibling())
+
+    for _ in range(2):  # the second time, the sibling comes to its map just as the run parks
+        with pytest.raises(castore.Waiting):
+            store.run(castore.handler("job")(job), thread="t")
+        store.thread("t").retry()
+    assert not any(each.get("dropped") for each in records(store, "t", "step"))
+    park(store, job)
+    assert resume(store, job) == [True, ["first", "a", "b"]]
+    assert sorted(notes()) == ["a", "b", "first"]
