@@ -16,6 +16,8 @@ pytestmark = [
     needs_root(),
     needs("apt-get", "mkfs.ext4"),
 ]
+CUTS = int(os.environ.get("POWER_CUTS", 10))  # on each filesystem
+_CUTS_TO_A_STORE = 25  # the whole of it is verified after each
 
 
 def rig(name, *args, probe, **env):
@@ -68,14 +70,14 @@ def test_an_unsafe_mount_option_gets_a_warning():
     assert "`nolock`" in said
 
 
+@pytest.mark.parametrize("first", range(0, CUTS, _CUTS_TO_A_STORE))
 @pytest.mark.parametrize("filesystem", ["ext4", "xfs"])
-def test_power_cuts(filesystem):
-    rounds, run = os.environ.get("POWER_CUTS", 10), f"{sys.executable} -m tools.torture.powercut"
-    options = ["--fs", filesystem, "--rounds", rounds, "--after", 0.25, 0.5]
+def test_power_cuts(filesystem, first):
+    rounds, run = min(CUTS - first, _CUTS_TO_A_STORE), f"{sys.executable} -m tools.torture.powercut"
     done = rig(
         "powercut-rig",
-        *options,
-        f"{run} work",
+        *["--fs", filesystem, "--rounds", rounds],
+        f"{run} work {filesystem}-{first}",
         f"{run} check {rounds}",
         probe=["--fs", filesystem, "true", "true"],
     )

@@ -1,7 +1,12 @@
-"""Under tools/rigs/powercut-rig: `python -m tools.torture.powercut work`, then `check ROUNDS`."""
+"""Under tools/rigs/powercut-rig: `python -m tools.torture.powercut work SEED`, then `check ROUNDS`.
+
+The power is cut as `work` ends: a random moment after the round's first acknowledgement.
+"""
 
 import os
+import random
 import sys
+import time
 
 from tools.torture import workload
 
@@ -13,9 +18,14 @@ def main(phase):
         if not os.path.exists(made):
             workload.make_store(root)
             open(made, "x").close()
-        for n in range(3):
-            workload.fork_worker(root, f"{os.environ['ROUND']} {n}")
-        os.wait()
+        acks = workload.Acks().update()
+        before, rng = acks.commits, random.Random(f"{sys.argv[2]} {os.environ['ROUND']}")
+        for _ in range(3):
+            workload.fork_worker(root, rng.random())
+        while acks.update().commits == before and not acks.faults:
+            time.sleep(0.002)
+        time.sleep(rng.uniform(0, 0.25))
+        os._exit(0)
     elif os.path.exists(made):
         acks = workload.Acks().update()
         workload.check(root, acks)
