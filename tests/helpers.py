@@ -4,6 +4,7 @@ import contextlib
 import fcntl
 import itertools
 import json
+import operator
 import os
 import shutil
 import signal
@@ -20,6 +21,7 @@ THOROUGH = bool(os.environ.get("THOROUGH"))
 
 def sweep(points, every):
     """One point in `every`, from a start that differs from test to test. With THOROUGH=1, all."""
+    every = min(every, operator.length_hint(points, every)) or 1
     start = zlib.crc32(os.environ["PYTEST_CURRENT_TEST"].encode()) % every
     return points if THOROUGH else itertools.islice(points, start, None, every)
 

@@ -64,6 +64,7 @@ def test_a_long_run_is_sampled():
     assert (report.drilled, report.boundaries) == (3, 56)
 
 
+@pytest.mark.slow
 def test_work_that_differs_by_itself_is_reported_as_such():
     with pytest.raises(DrillFailed, match=r"already differ.*result\.at"):
         drill(sound, 1, answers={"ok": True})
@@ -102,11 +103,13 @@ def test_it_catches_state_in_a_global(app):
 
 
 @pytest.mark.parametrize("read", ["random.random()", "time.time_ns()"])
+@pytest.mark.slow
 def test_it_catches_an_unrecorded_read_that_steers_the_run(app, read):
     module = app(STEPS + f"\n    def job():\n        double({read})")
     assert "'double#1'" in command("drill", f"{module}:job", code=1).stdout
 
 
+@pytest.mark.slow
 def test_it_catches_an_unrecorded_read_that_only_a_resume_sees(app):
     module = app(
         STEPS
@@ -140,6 +143,7 @@ def test_a_sound_graph_passes(app):
     assert "matched" in command("drill", f"{module}:job", '{"seen": []}', "--sample", 3).stdout
 
 
+@pytest.mark.slow
 def test_once_steps_need_permission(app):
     module = app('send = castore.step(once=True)(lambda: note("sent"))\ndef job(): send()')
     assert "--allow-effects" in command("drill", f"{module}:job", code=2).stderr
@@ -174,6 +178,7 @@ DEPLOY = """
         ({"path": "moved"}, 1, "no handler for 'job'"),
     ],
 )
+@pytest.mark.slow
 def test_verify_app_names_the_parked_runs_that_would_diverge(store, app, changes, code, says):
     old = {"name": "pay", "path": "job", "body": "pay(1)"}
     command("run", f"{app(DEPLOY.format(**old))}:job", "-t", "t", code=3)

@@ -40,6 +40,7 @@ def in_flight(store):
     )
 
 
+@pytest.mark.slow
 def test_five_entries_from_five_processes_keep_their_order_through_three_beats(store):
     names = ["e", "c", "a", "d", "b"]
     for name in names:

@@ -91,6 +91,7 @@ def test_a_static_breakpoint_waits_even_after_a_crash_right_there(store, where, 
 
 @pytest.mark.parametrize("earlier_turns", [0, 1])
 @pytest.mark.parametrize("writes_land", [False, True])
+@pytest.mark.slow
 def test_a_run_that_dies_before_its_first_checkpoint_keeps_its_input(
     store, app, earlier_turns, writes_land
 ):

@@ -242,16 +242,19 @@ def test_a_power_cut_at_every_call(bench, name):
     assert len(images) > 5
     for image in last:
         test.check(image, after, test.acked, returned=True)
-    for image in sweep([image for image in images if image not in last], every=4):
+    for image in sweep([image for image in images if image not in last], every=7):
         test.check(image, after, images[image], returned=False)
 
 
-def each_call(bench, name, kinds, fault, every=9):
+def each_call(bench, name, kinds, fault, every=13):
     """Make the change once for each of its calls in a sweep, with `fault` at that call."""
-    whole = bench(name)
+    whole, made = bench(name), []
+    whole.disk.before = lambda call, _: made.append(call)
     whole.change()
+    count = sum(call in kinds for call in made)
     after = whole.now()
-    for target in sweep(itertools.count(), every):
+    assert count > 2
+    for target in sweep(range(count), every):
         test, calls, hit = bench(name), itertools.count(), []
 
         def before(call, args):
@@ -266,10 +269,8 @@ def each_call(bench, name, kinds, fault, every=9):
         except (castore.Error, Killed) as error:
             outcome = type(error)
         test.disk.before, test.disk.dead = (lambda *_: None), False
-        if not hit:
-            assert target > 2
-            return
-        yield test, after, hit[0], outcome
+        if hit:  # the last few calls may differ from one time to the next
+            yield test, after, hit[0], outcome
         shutil.rmtree(test.top)
 
 

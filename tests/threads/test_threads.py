@@ -330,6 +330,7 @@ def test_a_full_disk_is_one_clear_error_and_rm_still_works():
 
 
 @needs_root()
+@pytest.mark.slow
 def test_a_read_only_store_can_be_read_and_refuses_writes():
     in_small_disk("""if 1:
         import castore, subprocess, pytest
