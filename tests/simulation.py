@@ -241,7 +241,9 @@ class Model:
         assert os.listdir(f"{store.root}/bonds/checkpoints") == ["stalled"]
         assert os.listdir(f"{store.root}/bonds/tmp") == []
         assert os.listdir(f"{store.root}/bonds/writing") == []
-        assert not store.verify()
+        for found in store.verify():  # a client that died in a lookup on NFS leaves a spare name
+            assert (found.level, found.problem) == ("note", "name"), found
+            assert "/00000000/" in os.readlink(f"{store.root}/bonds/threads/{found.thread}"), found
         assert (store.thread("count").load() or {"n": 0})["n"] >= self.count
         for name in self.sent:
             assert store.thread(name).result() == [([0, 1], 0), ([0, 1], 1)]
@@ -266,7 +268,8 @@ def simulate(seed, rounds=12):
         mock.patch.object(host, "token", lambda: world.rng.randbytes(8).hex()),
         mock.patch.object(mounts, "mount_of", lambda _: mount),
     ):
-        world.time = os.stat(world.root).st_mtime // 1
+        # Before every file's own time, and at the same point of the schedule's period.
+        world.time = os.stat(world.root).st_mtime // 300 * 300 - 7200
         with open(f"{castore.Store(world.root).root}/bonds/config.toml", "w") as config:
             config.write('format = 2\n[heartbeat]\nquiet_after = "20s"\n')
         model = Model(world)

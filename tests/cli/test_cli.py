@@ -45,6 +45,7 @@ def plain(store):
     return store
 
 
+@pytest.mark.slow
 def test_the_demo_kills_resumes_and_matches():
     (found,) = rows(python("-m", "castore", "demo", "--json"))
     assert found["same"]

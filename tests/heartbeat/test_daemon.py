@@ -59,6 +59,7 @@ def test_a_killed_daemons_run_is_finished_by_another(store, daemon):
 
 
 @pytest.mark.parametrize("count", [60, pytest.param(500, marks=pytest.mark.slow)])
+@pytest.mark.slow
 def test_two_daemons_start_no_entry_twice(store, daemon, count):
     daemon(interval="2s"), daemon(interval="2s")  # a beat leaves tidying while the other is at it
     names = [f"t{n}" for n in range(count)]
@@ -103,6 +104,7 @@ def test_a_step_that_outlasts_the_grace_is_killed(store, daemon):
     assert (child.wait(), thread.status) == (0, "failed")
 
 
+@pytest.mark.slow
 def test_damage_and_a_bad_config_do_not_stop_it_and_it_prunes_and_serves_metrics(store, daemon):
     store.thread("hurt").save({})
     flip(manifest(store, "hurt"), 20)

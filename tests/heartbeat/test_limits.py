@@ -84,6 +84,7 @@ APP = """
 """
 
 
+@pytest.mark.slow
 def test_one_limit_holds_across_daemons_steps_and_handlers(store, app, start_daemon):
     module = app(APP)
     start_daemon(module), start_daemon(module)

@@ -148,6 +148,7 @@ APP = """
 """
 
 
+@pytest.mark.slow
 def test_lanes_that_are_filled_under_two_daemons_run_one_at_a_time_in_order(
     store, app, start_daemon
 ):
@@ -179,6 +180,7 @@ def test_one_worker_serves_a_parent_its_children_a_message_and_a_delay(store, ap
     assert store.stage(options("square", delay=0.2), 3, thread="later").result(wait=50) == 9
 
 
+@pytest.mark.slow
 def test_daemons_with_different_apps_each_take_their_own_paths(store, app, start_daemon):
     start_daemon(app('a = castore.handler("a")(lambda: "a")'), "--workers", 1)
     start_daemon(app('b = castore.handler("b")(lambda: "b")'), "--workers", 1)

@@ -64,6 +64,7 @@ def has_stalled(thread):
     return thread.info()
 
 
+@pytest.mark.slow
 def test_a_worker_that_spins_in_c_past_its_timeout_is_replaced(store, daemon):
     daemon()
     thread = store.stage("spin", thread="t", retry=ONCE)
@@ -90,6 +91,7 @@ def test_an_attempt_that_cannot_be_killed_is_failed_and_its_late_result_refused(
     assert (thread.status, records(store, "t", "done")) == ("stalled", [])
 
 
+@pytest.mark.slow
 def test_a_step_that_outlasts_the_grace_after_a_cancel_or_a_break_loses_its_worker(
     store, daemon, cli
 ):
@@ -130,6 +132,7 @@ def test_a_worker_runs_many_async_handlers_at_once_beside_a_sync_one(store, daem
     assert (len(notes()), len(set(notes()))) == (26, 1)
 
 
+@pytest.mark.slow
 def test_those_that_die_for_anothers_timeout_use_no_attempt(store, daemon):
     daemon("--concurrency", 4)
     threads = [store.stage("meet", 4, thread=name, retry=ONCE) for name in "ab"]

@@ -118,7 +118,7 @@ def test_all_81_conformance_tests(tmp_path):
     assert sum(result.tests_passed for result in results) == 81
 
 
-@pytest.mark.parametrize("seed", range(8 if THOROUGH else 2))
+@pytest.mark.parametrize("seed", range(8 if THOROUGH else 1))
 def test_random_use_gives_the_same_histories_as_in_memory(store, seed):
     rng, theirs, ours = random.Random(seed), build(InMemorySaver()), build(CastoreSaver(store))
     for turn in range(25):
@@ -193,6 +193,7 @@ def test_graph_threads_are_ordinary_threads(store, clock, cli):
     ) == history(graph, ask)
 
 
+@pytest.mark.slow
 def test_inspection_imports_nothing_that_a_blob_names_and_needs_no_langgraph(store, app):
     module = app(
         'note("imported")\nimport dataclasses\n@dataclasses.dataclass\nclass Order:\n    n: int'

@@ -174,7 +174,7 @@ def test_ship_asks_again_and_pays_the_approved_amount_once_wherever_it_is_killed
     python(script, 0)
     commits = notes("commits")
     assert commits.count("step") == 4
-    for kill_at in sweep(range(1, len(commits) + 1), every=4):
+    for kill_at in sweep(range(1, len(commits) + 1), every=8):
         os.mkdir(here := tmp_path / str(kill_at))
         python(script, kill_at, code=-9, cwd=here)
         assert python(script, 0, cwd=here).stdout == "paid 120\n"

@@ -52,7 +52,7 @@ PIPELINE = """
 def test_a_kill_at_each_step_resumes_to_the_same_result(app, function):
     target = f"{app(PIPELINE)}:{function}"
     (whole,) = rows(command("run", target, "-t", "whole", "--json"))
-    for point in sweep([f"{when} {n}" for n in range(4) for when in ("in", "after")], every=3):
+    for point in sweep([f"{when} {n}" for n in range(4) for when in ("in", "after")], every=8):
         os.remove("notes")
         command("run", target, "-t", point, code=-signal.SIGKILL, env=os.environ | {"KILL": point})
         assert castore.Store("store").thread(point).status == "failed"

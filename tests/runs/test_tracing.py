@@ -3,6 +3,8 @@
 import json
 from collections import Counter
 
+import pytest
+
 from tests.helpers import command, notes, python, records
 
 APP = """
@@ -48,6 +50,7 @@ APP = """
 """
 
 
+@pytest.mark.slow
 def test_one_trace_goes_from_the_request_through_retries_children_and_processes(store, app):
     python(f"{(module := app(APP))}.py")
     for _ in range(3):

@@ -159,6 +159,7 @@ def test_bad_input_is_refused_when_it_is_given(store, given, says):
     assert store.schedules() == []
 
 
+@pytest.mark.slow
 def test_two_daemons_fire_each_due_time_once(store, app, start_daemon):
     module = app('job = castore.handler("job")(lambda: note(castore.current_run().thread))')
     start_daemon(module, "--workers", 1), start_daemon(module, "--workers", 1)

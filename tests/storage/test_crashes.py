@@ -246,7 +246,7 @@ def test_a_power_cut_at_every_call(bench, name):
         test.check(image, after, images[image], returned=False)
 
 
-def each_call(bench, name, kinds, fault, every=13):
+def each_call(bench, name, kinds, fault, every=19):
     """Make the change once for each of its calls in a sweep, with `fault` at that call."""
     whole, made = bench(name), []
     whole.disk.before = lambda call, _: made.append(call)

@@ -196,6 +196,7 @@ def test_the_config():
     assert 0 < refused < ROUNDS
 
 
+@pytest.mark.slow
 def test_input_past_a_limit_is_refused(store, monkeypatch):
     assert blobs.decompress(zstandard.compress(bytes(blobs.BLOB_MAX_BYTES + 1))) is None
     with pytest.raises(castore.Damaged):

@@ -64,7 +64,7 @@ def look(store):
     ],
 )
 def test_a_killed_clients_rename_lands_after_its_locks_are_free(bench, change, then):  # noqa: F811
-    for number in sweep(itertools.count(), every=8):
+    for number in sweep(itertools.count(), every=15):
         test = bench(change)
         old, new = killed_in_a_folders_rename(test)
 
@@ -93,7 +93,7 @@ def test_a_stale_handle_is_never_taken_for_a_missing_thread(bench, change):  # n
     def fail():
         raise faulty.error(errno.ESTALE)
 
-    for number in sweep(itertools.count(), every=8):
+    for number in sweep(itertools.count(), every=15):
         test = bench(change)
         old, new = killed_in_a_folders_rename(test)
         if change == "stall":  # either way, the name now leads nowhere

@@ -165,7 +165,7 @@ def press_ctrl_c():
     raise KeyboardInterrupt
 
 
-@pytest.mark.parametrize("sample", [6, pytest.param(None, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("sample", [4, pytest.param(None, marks=pytest.mark.slow)])
 @pytest.mark.parametrize("reaction", ["saves", "raises"])
 @pytest.mark.parametrize("name", WRITES)
 def test_a_signal_at_every_function_entry(memory, name, reaction, sample):

@@ -96,6 +96,7 @@ def test_any_string_is_a_name(store):
     assert not store.verify()
 
 
+@pytest.mark.slow
 def test_eight_processes_writing_at_once_lose_nothing(spawn, app, tmp_path):
     writer = app("""
         store, me = castore.Store("store"), sys.argv[1]

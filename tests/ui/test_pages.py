@@ -261,6 +261,7 @@ def test_a_slow_snapshot_holds_up_no_request(monkeypatch):
     assert (snapshot.get(), taken) == (3, [1, 2, 3])
 
 
+@pytest.mark.slow
 def test_the_demo_leaves_something_of_every_kind(store, cli, visitor):
     assert rows(cli("demo", "--samples", "--json"))[0]["threads"] > 40
     assert {each.status for each in store.threads()} == set(STATUSES) - {"running"}

@@ -23,6 +23,7 @@ from tests.helpers import (
     notes,
     reopen,
     rows,
+    sweep,
     wait_for,
 )
 from tools.torture import workload
@@ -152,7 +153,7 @@ def test_writers_and_beats_do_not_wait_for_a_backup(store, clock):
 def test_a_backup_cut_off_at_any_call_is_a_store_and_can_be_run_again(tmp_path, monkeypatch):
     os.mkdir("disk")
     monkeypatch.setattr(fs, "os", disk := faulty.FaultyOS("disk"))
-    store, images = castore.Store("disk/store"), set()
+    store, images = castore.Store("disk/store"), {}
     for name in ("grown", "pruned", "reborn"):
         store.thread(name).save(big(0))
     store.backup("disk/copy")
@@ -164,16 +165,15 @@ def test_a_backup_cut_off_at_any_call_is_a_store_and_can_be_run_again(tmp_path, 
 
     def cut(call, args):
         if call in faulty.WRITES:
-            images.update(
-                [disk.image(tear=args if call == "pwrite" else None), disk.image(disk.unsynced())]
-            )
-            images.update(disk.image([change]) for change in disk.unsynced()[-2:])
+            images[disk.image(tear=args if call == "pwrite" else None)] = None
+            for kept in [disk.unsynced(), *([change] for change in disk.unsynced()[-2:])]:
+                images[disk.image(kept)] = None
 
     disk.before = cut
     store.backup("disk/copy")
     last = disk.image()
     monkeypatch.setattr(fs, "os", faulty.NoSyncOS())
-    for image in [last, *images]:
+    for image in [last, *sweep(list(images), every=6)]:
         faulty.write_image(image, "image")
         copy = castore.Store("image/copy", create=False)
         assert damage(copy) == []

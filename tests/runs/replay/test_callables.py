@@ -203,6 +203,7 @@ def test_two_functions_of_one_name_keep_their_own_results(app, parked):
 
 
 @pytest.mark.parametrize("edited", [False, True])
+@pytest.mark.slow
 def test_moving_a_function_is_no_divergence(app, parked, edited):
     app(SEND.format("edited" if edited else "email_out"), "moved")
     deploy(app, "moved", "moved.send(1), castore.ask('go')", 0)

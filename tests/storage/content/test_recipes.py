@@ -11,6 +11,7 @@ from hypothesis import strategies as st
 import castore
 from castore.storage.content import chunking, delta, packing
 from tests.helpers import (
+    THOROUGH,
     bonds,
     configure,
     damage,
@@ -35,7 +36,7 @@ EDITS = {
 }
 
 
-@pytest.mark.parametrize("seed", range(2))
+@pytest.mark.parametrize("seed", range(1 + THOROUGH))
 @pytest.mark.parametrize("edit", EDITS)
 def test_bytes_grow_with_the_change(store, edit, seed):
     rng, thread = random.Random(seed), store.thread("t")

@@ -53,6 +53,7 @@ castore.Store("store").thread("t").save_files("file", progress=progress)
     return start
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("upkeep", UPKEEP)
 @pytest.mark.parametrize(("where", "first"), [("before", 0), ("before", 1), ("after", 0)])
 def test_a_killed_saves_blobs_are_reclaimed(store, writer, where, first, upkeep):

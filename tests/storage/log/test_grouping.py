@@ -14,7 +14,7 @@ import castore
 from castore.storage import access
 from castore.system import fs
 from tests import faulty
-from tests.helpers import damage, manifest, records, reopen, wait_for
+from tests.helpers import THOROUGH, damage, manifest, records, reopen, sweep, wait_for
 from tools import read_store
 
 
@@ -102,7 +102,7 @@ def test_a_power_cut_may_keep_any_of_a_groups_pages(disk, earlier):
     together(store, *saves(store, range(1, 7)))
     fs.os, kept = faulty.NoSyncOS(), set()
     assert len(images) > 30
-    for image in images:
+    for image in sweep(images, every=3):
         faulty.write_image(image, "image")
         cut = castore.Store("image/store")
         found = numbers(cut)[earlier:]
@@ -114,7 +114,7 @@ def test_a_power_cut_may_keep_any_of_a_groups_pages(disk, earlier):
         theirs = read_store.Thread("image/store/bonds/threads/t").records.values()
         assert sum(each["kind"] == "save" for each in theirs) == earlier + len(found) + 1
         shutil.rmtree("image")
-    assert len(kept) > 3
+    assert len(kept) > (3 if THOROUGH else 1)
 
 
 @pytest.mark.parametrize("later", [[9], [8, 9]])

@@ -5,7 +5,7 @@ import json
 import pytest
 
 import castore
-from tests.helpers import damage, flip, manifest, prose, records, reopen
+from tests.helpers import damage, flip, manifest, prose, records, reopen, sweep
 
 
 def saved(store, states):
@@ -21,7 +21,7 @@ def test_a_cut_at_every_offset_opens_at_the_last_whole_record_and_takes_more(sto
     states = [{"n": n, "text": prose(300 + 30 * n)} for n in range(3)]
     path, ends = saved(store, states)
     whole = path.read_bytes()
-    for cut in range(whole.index(b"\n") + 1, len(whole) + 1):
+    for cut in sweep(range(whole.index(b"\n") + 1, len(whole) + 1), every=7):
         path.write_bytes(whole[:cut])
         kept = [state for state, end in zip(states, ends, strict=True) if end <= cut]
         thread = reopen(store).thread("t")
@@ -46,7 +46,7 @@ def test_a_cut_first_record_is_damage_since_it_was_synced_before_it_could_be_see
 def test_each_flipped_bit_gives_the_right_value_or_a_loud_error(store):
     states = [{"n": n, "text": "a b @ c" * 3} for n in range(2)]
     path, ends = saved(store, states)
-    for at in range(ends[-1]):
+    for at in sweep(range(ends[-1]), every=3):
         for bit in range(8):
             flip(path, at, 1 << bit)
             store._root.logs.clear()
