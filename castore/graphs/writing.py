@@ -8,7 +8,7 @@ from castore.graphs import lookup
 from castore.graphs.lookup import FRAME, METADATA
 from castore.schema import status
 from castore.schema.records import Node, State, Value, Writes
-from castore.storage.content.packing import RAW_BYTES, Encoded, Packer, reference
+from castore.storage.content.packing import RAW_BYTES, Encoded, Packer, reference, tiny
 from castore.storage.content.reading import Reader, Stored
 from castore.storage.log.commit import commit
 from castore.storage.log.manifest import Log
@@ -54,7 +54,7 @@ def put_node(
             values = {key: reference(key, packer.reader.locate(parent, key)) for key in inherited}
         for key, each in encoded.items():
             # A frame is never the same twice, and a small one is not worth a delta.
-            value = packer.tiny(each, RAW_BYTES) if key in (FRAME, METADATA) else packer.tiny(each)
+            value = tiny(root, each, RAW_BYTES) if key in (FRAME, METADATA) else tiny(root, each)
             if value is None:
                 hints = _hints(packer.reader, parent) if hints is None else hints
                 base = packer.base(parent, key)
@@ -91,9 +91,13 @@ def put_writes(
 ) -> None:
     """Commit one task's writes, all or none. `encoded` is keyed `SLOT:CHANNEL`."""
 
+    record.values = small = {
+        key: value for key, each in encoded.items() if (value := tiny(root, each))
+    }
+
     def pack(packer: Packer) -> dict[str, Value]:
         record.values = {
-            key: packer.tiny(each) or _pack_write(packer, record, key, each)
+            key: small.get(key) or _pack_write(packer, record, key, each)
             for key, each in encoded.items()
         }
         return record.values
@@ -107,7 +111,7 @@ def put_writes(
             return status.unmarked(record)
         return _marked(record, log.state, [*lookup.write_records(log, "", record.id), record])
 
-    commit(root, log, decide, pack, linger_s=linger_s)
+    commit(root, log, decide, small if len(small) == len(encoded) else pack, linger_s=linger_s)
 
 
 def _marked(record: R, state: State, writes: Sequence[Writes]) -> R:

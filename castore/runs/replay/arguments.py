@@ -78,6 +78,8 @@ class Recorded:
         given = without_defaults(value, defaults) if defaults else value
         if given is value and type(value) is dict and _is_flat(value):  # as most calls are
             text = encoding.sorted_json.encode(value)
+            if text.find(b"Traceback (most") < 0:
+                return Digests(digest := hashed(text), digest, _shown(text))
         else:
             text = equality.normal_form(given, where, self.stand_in if self._known else None)
         alike = spelled = hashed(text)

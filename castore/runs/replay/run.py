@@ -23,7 +23,7 @@ from castore.runs.replay.sharing import Sharing
 from castore.schema import records as r
 from castore.schema.records import Record, State, Value
 from castore.storage import access
-from castore.storage.content.packing import RAW_BYTES, Encoded, Packer
+from castore.storage.content.packing import RAW_BYTES, Encoded, Packer, tiny
 from castore.storage.content.reading import Reader, Stored
 from castore.storage.log.commit import commit
 from castore.storage.log.manifest import Log, Moved
@@ -462,15 +462,13 @@ class Run:
         if self.spent:
             record.spent, self.spent = self.spent.copy(), {}
 
+        def before() -> "r.Step | None":
+            return self._latest.get(record.name) if isinstance(record, r.Step) else None
+
         def pack(packer: Packer) -> "dict[str, Value]":
-            before = self._latest.get(record.name) if isinstance(record, r.Step) else None
-            if encoded and len(encoded) == 1 and (result := encoded.get("result")):
-                # A small result needs no look at the last one, unless it may be the same.
-                last = before.values.get("result") if before else None
-                small = packer.tiny(result, RAW_BYTES)
-                if small and (last is None or (last.same is None and last != small)):
-                    return {"result": small}
-            return packer.pack_all(encoded or {}, before)
+            return packer.pack_all(encoded or {}, before())
+
+        ready = _small_result(self.root, encoded, before()) if encoded else {}
 
         def decide(log: Log) -> "R | None":
             assert self.lease is not None
@@ -478,7 +476,7 @@ class Run:
             return adjust(record, log.state) if adjust else record
 
         def write(log: Log) -> "R | None":
-            written = commit(self.root, log, decide, pack, at_once=True)
+            written = commit(self.root, log, decide, pack if ready is None else ready, at_once=True)
             tip = log.tip
             if written and not written.status and tip.last_at == written.at:
                 self._fenced = tip.state
@@ -494,6 +492,18 @@ class Run:
         assert self.lease is not None
         log.refresh()
         self.lease.check(log)
+
+
+def _small_result(
+    root: Root, encoded: Mapping[str, Encoded], before: r.Step | None
+) -> "dict[str, Value] | None":
+    """A small result needs no look at the last one, unless it may be the same."""
+    if len(encoded) == 1 and "result" in encoded:
+        last = before.values.get("result") if before else None
+        small = tiny(root, encoded["result"], RAW_BYTES)
+        if small and (last is None or (last.same is None and last != small)):
+            return {"result": small}
+    return None
 
 
 def timed_out(name: str, timeout_s: float) -> TimedOut:

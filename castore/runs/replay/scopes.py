@@ -79,6 +79,8 @@ class Scope:
                     + ("" if stem[-1] == "]" and number == 1 else f"{mark}{number}")
                 )
                 is_taken = slot in run.used or ("@" in stem and run.was_before_gate(slot))
+                if not is_taken and slot not in run.recorded:
+                    break
                 if not is_taken and not self._is_anothers(slot, name, function):
                     if not (label and self._is_a_twins(slot, function, label)):
                         break

@@ -78,7 +78,9 @@ class Packer:
                 values[key] = Value()  # which keeps its place in the order
                 begun[key] = self._begin_pieces(plain.type, plain.data, known)
             else:
-                values[key] = self.tiny(plain) or self.pack(key, plain, self.base(before, key))
+                values[key] = tiny(self._root, plain) or self.pack(
+                    key, plain, self.base(before, key)
+                )
         for key, finish in begun.items():
             values[key] = _or_reference(key, finish(), self.base(before, key))
         return values
@@ -94,13 +96,6 @@ class Packer:
                 spans = self.reader.spans(stored) if stored and stored.is_pieced else []
                 known.update((span.mark, span) for span in spans if span.mark)
         return known
-
-    def tiny(self, plain: Encoded, limit: int = _TINY_BYTES) -> Value | None:
-        """The recipe of a value so small that no earlier one is worth a look."""
-        kind, data = plain
-        if type(data) is not bytes or not len(data) <= limit <= self._root.config.inline_max:
-            return None
-        return Value(json=msgspec.Raw(data)) if kind == "json" else Value(kind, raw=data)
 
     def base(self, record: Record | None, key: str) -> Stored | None:
         try:
@@ -250,6 +245,14 @@ class Packer:
         else:
             value.index = self._listed(digests)
         return value
+
+
+def tiny(root: Root, plain: Encoded, limit: int = _TINY_BYTES) -> Value | None:
+    """The recipe of a value so small that no earlier one is worth a look."""
+    kind, data = plain
+    if type(data) is not bytes or not len(data) <= limit <= root.config.inline_max:
+        return None
+    return Value(json=msgspec.Raw(data)) if kind == "json" else Value(kind, raw=data)
 
 
 def _or_reference(key: str, value: Value, base: Stored | None) -> Value:

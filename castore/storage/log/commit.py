@@ -16,6 +16,7 @@ from castore.storage.tree import creation
 from castore.system import fs, locks, shelter
 
 R = TypeVar("R", bound=Record)
+_Locking = Callable[[], AbstractContextManager[object]]
 
 
 class Unborn(Log):
@@ -47,14 +48,16 @@ def commit(
     root: Root,
     log: Log,
     decide: Callable[[Log], R | None],
-    pack: Callable[[Packer], dict[str, Value]] | None = None,
+    pack: Callable[[Packer], dict[str, Value]] | dict[str, Value] | None = None,
     *,
     landed: Callable[[tuple[Header, R]], object] | None = None,
     at_once: bool = False,
     linger_s: float = 0.0,
-    within: Callable[[], AbstractContextManager[object]] | None = None,
+    within: _Locking | None = None,
 ) -> R | None:
     """Append the record that `decide` gives, with the values that `pack` plans, and return it.
+
+    `pack` may be the recipes themselves, if they need no blob and no earlier record.
 
     `decide` gets the thread as it is just before the record. It returns None to append nothing,
     or raises to refuse. It may be called several times and on any thread, so it changes nothing.
@@ -80,39 +83,39 @@ def commit(
             generations.upgrade(root, log.impulse)
             root.logs.drop(log.impulse)
             raise Moved
-        with Scratch(root, log.impulse, require_wanted) as scratch:
+        entry = Entry(decide, Scratch(root, log.impulse, require_wanted), landed, linger_s)
+        if not callable(pack):
+            entry.values = pack
+            return _append(root, log, entry, at_once, within)
+        with entry.scratch:
             # 2. With no lock held, and on the caller's thread: plan the values, and write blobs.
-            entry = Entry(decide, scratch, landed)
-            entry.linger_s = linger_s
-            if pack:
-                with Packer(root, log, scratch) as packer:
-                    entry.values = pack(packer)
-                entry.stored = packer.stored
+            with Packer(root, log, entry.scratch) as packer:
+                entry.values = pack(packer)
+            entry.stored = packer.stored
             # 3. Under a lock: decide, link the blobs in, and append.
-            if within:
-                _append_within(within, root, log, entry)
-            else:
-                _append(root, log, entry, at_once)
-            return entry.record
+            return _append(root, log, entry, at_once, within)
     except _Declined:
         return None
 
 
-def _append(root: Root, log: Log, entry: Entry[Any], at_once: bool) -> None:
-    if isinstance(log, Draft):
+def _append(
+    root: Root, log: Log, entry: Entry[R], at_once: bool = False, within: _Locking | None = None
+) -> R | None:
+    if within:
+        _append_within(within, root, log, entry)
+    elif isinstance(log, Draft):
         _append_to_draft(log, entry)
     elif isinstance(log, Unborn):
         _create(root, log, entry)
     elif not (at_once and grouping.append_at_once(root, log, entry)):
         grouping.append(root, log, entry)
+    return entry.record
 
 
 @shelter.sheltered
-def _append_within(
-    lock: Callable[[], AbstractContextManager[object]], root: Root, log: Log, entry: Entry[Any]
-) -> None:
+def _append_within(lock: _Locking, root: Root, log: Log, entry: Entry[Any]) -> None:
     with lock():
-        _append(root, log, entry, False)
+        _append(root, log, entry)
 
 
 @shelter.sheltered

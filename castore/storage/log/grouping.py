@@ -35,11 +35,12 @@ class Entry(Generic[R]):
         decide: Callable[[Log], R | None],
         scratch: Scratch,
         landed: Callable[[tuple[Header, R]], object] | None,
+        linger_s: float = 0.0,
     ) -> None:
         self.scratch, self._decide, self.landed = scratch, decide, landed
         self.values: dict[str, Value] | None = None
         self.stored = 0
-        self.linger_s = 0.0
+        self.linger_s = linger_s
         self.record: R | None = None
 
     def make(self, log: Log) -> R | None:
