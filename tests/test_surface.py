@@ -14,7 +14,7 @@ import castore.pydantic_ai
 import castore.testing
 from castore.cli.group import cli as root_command
 from tests.conftest import REPO
-from tests.helpers import rows
+from tests.helpers import python, rows
 from tools import reference
 
 LISTED = REPO / "tests/public_surface.txt"
@@ -178,3 +178,16 @@ def test_every_error_is_a_castore_error():
     errors = [cls for cls in classes if inspect.isclass(cls) and issubclass(cls, BaseException)]
     assert len(errors) > 15
     assert all(issubclass(cls, castore.Error) for cls in errors)
+
+
+def test_no_optional_package_is_loaded_unasked():
+    extras = "anyio dask distributed jinja2 langchain_core langgraph lightning numpy opentelemetry"
+    extras += " pandas polars pyarrow pydantic pydantic_ai scipy starlette torch uvicorn"
+    code = """if 1:
+        import sys, castore
+        [getattr(castore, name) for name in castore.__all__]
+        store = castore.Store("store")
+        store.thread("t").save({"n": 1}), store.run(lambda: 1, thread="r"), store.beat()
+        print(*sys.modules)
+    """
+    assert set(python("-c", code).stdout.split()) & set(extras.split()) == set()

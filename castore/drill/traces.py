@@ -7,7 +7,7 @@ from typing import Any
 
 from castore.drill.child import THREAD, is_boundary, node_name
 from castore.graphs import lookup
-from castore.runs.replay.run import SHARERS
+from castore.runs.replay.slots import SHARERS
 from castore.schema import records as r
 from castore.storage.content.reading import Reader
 from castore.storage.log.manifest import Log

@@ -123,12 +123,10 @@ def test_recipes_and_records_with_valid_checksums(store):
         except castore.Error:
             loud += 1
             continue
-        with suppress(KeyError, TypeError):
-            if (
-                values["grown"]["hash"] == last["values"]["grown"]["hash"]
-                and "type" not in values["grown"]
-            ):
-                assert found["grown"] == state["grown"]
+        recipe = values.get("grown")
+        is_sealed = isinstance(recipe, dict) and "type" not in recipe
+        if is_sealed and recipe.get("hash") == last["values"]["grown"]["hash"]:
+            assert found["grown"] == state["grown"]
     assert loud > ROUNDS // 8
 
 

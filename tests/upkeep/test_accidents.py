@@ -4,7 +4,6 @@ import os
 import shutil
 import subprocess
 import tarfile
-from contextlib import suppress
 from pathlib import Path
 
 import pytest
@@ -176,8 +175,11 @@ def assert_does_not_run_again(store, name):
     assert damage(store) == []
     store = reopen(store)
     assert store.beat([order]).started == []
-    with suppress(castore.Cancelled, castore.Conflict, castore.Held):
-        assert store.run(order, 7, thread=name) == 7
+    try:
+        result = store.run(order, 7, thread=name)
+    except (castore.Cancelled, castore.Conflict, castore.Held):
+        result = "refused"
+    assert result in (7, "refused")
     assert notes() == ["paid", "paid"]
 
 

@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 from castore.errors import Diverged, Error, UsageError
 from castore.runs.handlers import Arguments, Handler
 from castore.runs.lifecycle import outcomes, staging
-from castore.runs.replay import interruptions, position
+from castore.runs.replay import drift, interruptions, position
 from castore.runs.replay.run import Parked, Restarting, Run, digest_of
 from castore.runs.replay.scopes import Scope
 from castore.schema import records as r
@@ -138,12 +138,12 @@ def _rehearsed(run: Run, error: BaseException | None) -> Any:
         raise run.fatal
     if run.is_interrupted(error) and run.interruption:
         raise run.interruption
-    run.check_names()
+    drift.check_names(run)
     if error and not isinstance(error, Parked | Restarting) and not run.waiting and not run.paused:
         if run.unused():
             raise Diverged(f"thread {run.name!r} now fails in its replay with {error!r}")
     elif not run.paused:
-        run.check_all_used()
+        drift.check_all_used(run)
 
 
 def rehearse(root: Root, name: str, handler: AnyHandler) -> Run:

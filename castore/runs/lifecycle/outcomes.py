@@ -9,7 +9,7 @@ from msgspec.structs import replace
 from castore.errors import Abort, Cancelled, Conflict, Error, TimedOut
 from castore.runs import policy
 from castore.runs.lifecycle import endings, queueing
-from castore.runs.replay import catching, failures, interruptions
+from castore.runs.replay import catching, drift, failures, interruptions
 from castore.runs.replay.run import Restarting, Run
 from castore.runs.replay.scopes import Scope
 from castore.schema import records as r
@@ -58,7 +58,7 @@ class _Ended(Exception):
 
 
 def _finish(run: Run, result: Any) -> Any:
-    run.check_all_used()
+    drift.check_all_used(run)
     encoded = encoding.encode(result, f"the result of {run.job.path!r}")
     result = decoding.decode(encoded)
     run.commit(r.Done(), {"result": encoded}, lambda done, now: status.mark(done, now, "finish"))
@@ -96,7 +96,7 @@ def _end_unless_failed(scope: Scope, error: BaseException | None) -> None:
         run.commit(cancel, None, lambda record, now: status.mark(record, now, "cancel"))
         raise _Ended(run.with_log(endings.cancelled))
     if errors and isinstance(again := errors[0], Restarting) and len(errors) == 1:
-        run.check_all_used()
+        drift.check_all_used(run)
         job = replace(run.job, params=again.params, restart=run.job.restart + 1, op=0, time=0.0)
         job.values, job.spent, job.after = {}, {}, []
         run.commit(job, again.encoded, lambda record, now: status.mark(record, now, "restart"))

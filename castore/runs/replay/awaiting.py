@@ -59,7 +59,7 @@ async def _outcome(
     raise cancel
 
 
-def _go_on(call: Call, caller: Any) -> None:
+def _go_on(call: Call, caller: "position.Caller") -> None:
     if not call.scope.is_over:
         call.scope.failures.judge(caller, True)
 

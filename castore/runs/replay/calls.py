@@ -11,7 +11,7 @@ from castore.errors import Abort, Cancelled, Diverged, Unstorable
 from castore.runs import policy
 from castore.runs.limits import Place
 from castore.runs.policy import Retry
-from castore.runs.replay import caching, catching, changes, failures, position, scopes
+from castore.runs.replay import caching, catching, changes, drift, failures, position, scopes
 from castore.runs.replay.arguments import Digests, is_literal
 from castore.runs.replay.changes import Changes, digest_of
 from castore.runs.replay.run import Parked, Run
@@ -139,7 +139,7 @@ class Call:
             raise run.fatal
         if run.interruption is not None:
             raise Parked
-        run.check_not_moved(spec.name, self.record.digest, self.slot)
+        drift.check_not_moved(run, spec.name, self.record.digest, self.slot)
         self._check_no_twin()
         try:
             run.go_live(is_late=self._is_late)

@@ -41,7 +41,7 @@ class Failures:
                 self._tasks.update(sys.modules["asyncio"].all_tasks())
             self.open.append(failed)
 
-    def judge(self, caller: Any, is_settled: bool) -> None:
+    def judge(self, caller: "position.Caller", is_settled: bool) -> None:
         """Someone goes on. `is_settled` says that no error is between one task and the next."""
         held: set[int] | None = None
         handled = {id(error) for error in self._run.handling()}

@@ -15,8 +15,9 @@ from blake3 import blake3
 
 from castore.errors import Diverged, Unstorable
 from castore.runs.replay import position
-from castore.runs.replay.run import SHARERS, Run
+from castore.runs.replay.run import Run
 from castore.runs.replay.sharing import Allowance
+from castore.runs.replay.slots import SHARERS
 from castore.schema import records as r
 from castore.storage.content.packing import Encoded
 from castore.text import command, quoted, storable

@@ -5,7 +5,7 @@ from typing import Any, Generic, TypeVar
 
 from castore import units
 from castore.runs.replay import calls, execution, position, steps
-from castore.runs.replay.run import FRESH, scope_of
+from castore.runs.replay.slots import FRESH, scope_of
 from castore.schema import records as r
 from castore.storage.content.packing import Encoded
 from castore.system import clock

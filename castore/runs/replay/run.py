@@ -6,8 +6,7 @@ import time
 import weakref
 from bisect import bisect
 from collections import Counter, OrderedDict
-from collections.abc import Callable, Iterable, Mapping
-from functools import partial
+from collections.abc import Callable, Mapping
 from itertools import count
 from typing import TYPE_CHECKING, Any, TypeVar
 
@@ -16,10 +15,11 @@ from blake3 import blake3
 from castore.errors import Conflict, Diverged, TimedOut
 from castore.runs import tracing
 from castore.runs.limits import Place
-from castore.runs.replay import identities, interruptions, position
+from castore.runs.replay import drift, interruptions, position
 from castore.runs.replay.arguments import Recorded
 from castore.runs.replay.rota import Rota
 from castore.runs.replay.sharing import Sharing
+from castore.runs.replay.slots import SHARERS, item_of, scope_of
 from castore.schema import records as r
 from castore.schema.records import Record, State, Value
 from castore.storage import access
@@ -45,9 +45,6 @@ if TYPE_CHECKING:
 
 T = TypeVar("T")
 R = TypeVar("R", bound=Record)
-
-FRESH, SPAWN, SEND = "fresh:", "spawn:", "send:"  # start the names of castore's own steps
-SHARERS = "sharers"  # a record's value: the steps whose changes it may hold as well
 
 pausing = threading.Event()  # set when this process should hand its runs back
 
@@ -134,18 +131,16 @@ class Run:
         self.mutex = threading.RLock()
         self._outer: list[BaseException] = []  # its caller is handling these
         self.outer_loop: asyncio.AbstractEventLoop | None = None
-        self._names_checked = False
+        self.has_checked_names = False
         self._fenced: State | None = None  # a state in which this attempt is the current one
         self._load(log)
         script = [each for each in (*self.recorded.values(), *self.patches.values()) if each.turn]
         self.next_turn = count(max((each.turn for each in script), default=0) + 1).__next__
         self._scripts: dict[str, list[r.Call]] = {}  # by the outermost item of a map
         for record in script:
-            for item in {"", _item_of(record.slot)}:
+            for item in {"", item_of(record.slot)}:
                 self._scripts.setdefault(item, []).append(record)
-        self._with_sharers = [
-            slot for slot, each in self.recorded.items() if SHARERS in each.values
-        ]
+        self.with_sharers = [slot for slot, each in self.recorded.items() if SHARERS in each.values]
         self.rota = Rota(each.turn for each in script if _is_a_threads(each))
 
     def begin(self, handler: "Handler[..., Any]") -> None:
@@ -161,7 +156,7 @@ class Run:
         self.patches: dict[str, r.Patch] = {}
         self.last_in_scope: dict[str, int] = {}
         self._latest: dict[str, r.Step] = {}
-        self._discarded: set[str] = set()
+        self.discarded: set[str] = set()
         self.emitted = Emitted()
         self.once: set[str] = set()  # the slots of steps that must not repeat
         self.began_at: list[int] = []  # the offset of each attempt
@@ -177,12 +172,11 @@ class Run:
             elif isinstance(record, r.Retried | r.Fail):
                 if isinstance(record, r.Fail) and record.recorded:
                     self.ended_by[record.step] = record.at
-                self._discarded.update(record.forget)
+                self.discarded.update(record.forget)
                 for slot in record.forget:
                     self.recorded.pop(slot, None)
                     self.answers.pop(slot, None)
-        self._before_gate = _task_calls_before_a_gate(self.recorded.values())
-        self._by_call = {(each.name, each.digest): slot for slot, each in self.recorded.items()}
+        self.landmarks = drift.Landmarks(self.recorded)
         self._first_ops: dict[str, int] = {}  # of the calls and maps that tasks made
         for slot, each in self.recorded.items():
             parts = slot.split("/") if "@" in slot else []
@@ -228,12 +222,12 @@ class Run:
         """The records in that scope that have a turn."""
         return {
             each.slot: each
-            for each in self._scripts.get(_item_of(prefix), ())
+            for each in self._scripts.get(item_of(prefix), ())
             if each.slot.startswith(prefix)
         }
 
     def pass_gate(self, slot: str) -> None:
-        if slot not in self._discarded:
+        if slot not in self.discarded:
             answer = self.answers[slot]
             position.last_answer.set(max(position.last_answer.get(), answer.op))
             # An answer from outside is seen by the next attempt.
@@ -344,7 +338,8 @@ class Run:
                 f"a step of thread {self.name!r} was called after its attempt had ended",
                 hint="wait for every task and thread before the handler returns",
             )
-        self.check_names()
+        if not self.has_checked_names:
+            drift.check_names(self)
         if self.is_overdue:
             raise self.time_out()
         if self.lease is None or self.is_to_pause():
@@ -390,65 +385,9 @@ class Run:
     def time_out(self) -> Exception:
         return self.doom(timed_out(self.name, self.timeout_s or 0))
 
-    def check_names(self) -> None:
-        """A renamed step must stop the run before its work is done again under the new name."""
-        if not self._names_checked:
-            self._check_sharers()
-            for record in self.unused():
-                defined = record.name in identities.defined or record.name.startswith(
-                    (FRESH, SPAWN, SEND)
-                )
-                if isinstance(record, r.Step) and not defined:
-                    what = f"recorded the step {record.name!r}, which the code no longer has"
-                    raise self.diverged(what, record.slot)
-            self._names_checked = True
-
-    def _check_sharers(self) -> None:
-        """A step must not run again if another's record holds a part of its changes."""
-        for slot in self._with_sharers:
-            for other in self.load(partial(self.recorded.__getitem__, slot), SHARERS):
-                if other not in self.recorded:
-                    again = command("retry", self.name, f"--step {quoted(slot)}")
-                    raise self.diverged(
-                        f"can't be resumed past {slot!r}: an argument that {other!r} also had "
-                        "was changed, by one of the two, and that step did not end",
-                        slot,
-                        f"have the steps return what they change; `{again}` runs it again",
-                    )
-
-    def check_not_moved(self, name: str, digest: str, slot: str) -> None:
-        """Likewise a recorded call that the code has moved into or out of a map or a task."""
-        old = self._by_call.get((name, digest), slot)
-        if (
-            old != slot
-            and slot not in self._discarded
-            and _family(old) != _family(slot)
-            and old not in self.used
-            and _family(old) not in self.used
-        ):
-            raise self.diverged(f"recorded {old!r}, which the code now calls as {slot!r}", old)
-        is_new = "@" in slot and slot not in self._discarded
-        earlier = self._before_gate.get((scope_of(slot), name), []) if is_new else []
-        while earlier and earlier[-1] in self.used:
-            earlier.pop()
-        if earlier:
-            raise self.diverged(
-                f"recorded {name!r} with other arguments than a task has now", earlier[-1]
-            )
-
     def unused(self) -> list[r.Step | r.Ask]:
         with self.mutex:
             return [record for slot, record in self.recorded.items() if slot not in self.used]
-
-    def check_all_used(self) -> None:
-        for record in self.unused():
-            if self.timer_counts and _is_a_bare_threads(record):
-                continue  # a timeout may ring before the thread that it gives up on has started
-            what = "step" if isinstance(record, r.Step) else "gate"
-            raise self.diverged(
-                f"recorded the {what} {record.slot!r}, which the code no longer reaches",
-                record.slot,
-            )
 
     def commit(
         self,
@@ -517,39 +456,5 @@ def digest_of(reader: Reader, stored: Stored) -> str:
     return stored.value.hash or blake3(reader.read(stored)).hexdigest()
 
 
-def scope_of(slot: str) -> str:
-    """The branch of `castore.map` that a slot is in. Names and keys have their slashes escaped."""
-    return slot[: slot.rfind("/") + 1]
-
-
-def _item_of(slot: str) -> str:
-    return "/".join(slot.split("/")[:2]) if "/" in slot else ""
-
-
 def _is_a_threads(record: r.Call) -> bool:
     return isinstance(record, r.Step) and not record.awaited and not record.timers
-
-
-def _is_a_bare_threads(record: r.Call) -> bool:
-    is_sync = isinstance(record, r.Step) and not record.awaited
-    return is_sync and record.turn > 0 and "@" in record.slot.rpartition("/")[2]
-
-
-def _family(slot: str) -> str:
-    """The outermost map that a slot is in; else whether it is a task's or the handler's own."""
-    return slot.partition("/")[0] if "/" in slot else "@" * ("@" in slot)
-
-
-def _task_calls_before_a_gate(records: Iterable[r.Call]) -> dict[tuple[str, str], list[str]]:
-    """Tasks' calls go by their arguments, so changed arguments look like a new call. But where
-    the handler itself went on to a gate, every call that its tasks made before that is known."""
-    found: dict[tuple[str, str], list[str]] = {}
-    since_gate: dict[str, list[r.Call]] = {}
-    for record in records:
-        scope = scope_of(record.slot)
-        if "@" in record.slot.removeprefix(scope):
-            since_gate.setdefault(scope, []).append(record)
-        elif isinstance(record, r.Ask):
-            for call in since_gate.pop(scope, ()):
-                found.setdefault((scope, call.name), []).append(call.slot)
-    return found

@@ -16,7 +16,8 @@ from blake3 import blake3
 from castore.runs.replay import identities, position, rota, twins
 from castore.runs.replay.arguments import Digests
 from castore.runs.replay.catching import Failures
-from castore.runs.replay.run import Parked, Run, scope_of
+from castore.runs.replay.run import Parked, Run
+from castore.runs.replay.slots import scope_of
 from castore.schema import records as r
 from castore.text import storable
 

@@ -11,7 +11,8 @@ from castore.runs.lifecycle.staging import Request
 from castore.runs.options import Options
 from castore.runs.replay import execution, position, steps
 from castore.runs.replay.calls import Call, Spec
-from castore.runs.replay.run import SEND, SPAWN, Run
+from castore.runs.replay.run import Run
+from castore.runs.replay.slots import SEND, SPAWN
 
 _STEM_CHARS = 1000
 
