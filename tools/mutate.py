@@ -46,14 +46,14 @@ def mutants():
         yield path, old, (REPO / path).read_text().replace(old, new)
 
 
-def first_failure(path, source):
+def first_failure(path, source, thorough):
     with tempfile.TemporaryDirectory() as copy:
         for folder in ("castore", "tests", "tools"):
             shutil.copytree(REPO / folder, Path(copy, folder))
         shutil.copy(REPO / "pyproject.toml", copy)
         Path(copy, path).write_text(source)
         command = [sys.executable, "-m", "pytest", "-xq", "--tb=no", "-rf", *TESTS]
-        env = {"PYTHONPATH": copy, "THOROUGH": "1"}
+        env = {"PYTHONPATH": copy, "THOROUGH": "1" * thorough}
         said = subprocess.run(
             command, cwd=copy, env=os.environ | env, capture_output=True, text=True
         ).stdout
@@ -68,13 +68,13 @@ def first_failure(path, source):
 
 
 if __name__ == "__main__":
-    assert sys.argv[1:] or not first_failure("castore/py.typed", ""), (
+    assert sys.argv[1:] or not first_failure("castore/py.typed", "", True), (
         "the tests fail with nothing removed"
     )
     survivors = 0
     for path, what, source in mutants():
         if all(part in f"{path} {what}" for part in sys.argv[1:]):
-            failure = first_failure(path, source)
+            failure = first_failure(path, source, False) or first_failure(path, source, True)
             survivors += failure is None
             print(f"{path} {what} -> {failure or 'NO TEST FAILED'}", flush=True)
     sys.exit(bool(survivors))

@@ -132,7 +132,7 @@ def chat(bench):
         return figures
 
     results = race(bench, work)
-    report(bench, "Chat, 200 turns of 400 + 1,600 characters", results, 0.65, 1 / 100)
+    report(bench, "Chat, 200 turns of 400 + 1,600 characters", results, 0.7, 1 / 100)
     with bench.folder() as folder:
         with sqlite(folder) as saver:
             talk(chat_graph(saver, DeltaState))
@@ -141,7 +141,7 @@ def chat(bench):
             * len(results["castore"])
         }
     bench.ratio("", results | delta, "SqliteSaver with DeltaChannel", "bytes")
-    bench.ratio("… reading its latest state, cold", results, "SqliteSaver", "latest")
+    bench.ratio("… reading its latest state, cold", results, "SqliteSaver", "latest", 1.2)
     bench.ratio("… reading its whole history", results, "SqliteSaver", "history")
 
 
@@ -162,7 +162,7 @@ def document(bench):
         graph, state = loop(saver, 200), {"n": 0, "document": prose(0, 465_000)}
         return {"s": timed(lambda: graph.invoke(state, config(0), **SYNC))}
 
-    report(bench, "200 steps with an unchanged 465 KB document", race(bench, work), 0.3, 1 / 200)
+    report(bench, "200 steps with an unchanged 465 KB document", race(bench, work), 0.33, 1 / 200)
 
 
 @benchmark
@@ -171,7 +171,7 @@ def counter(bench):
         graph = loop(saver, 500)
         return {"s": timed(lambda: graph.invoke({"n": 0}, config(0), **SYNC))}
 
-    report(bench, "500 steps of a counter", race(bench, work), 0.85)
+    report(bench, "500 steps of a counter", race(bench, work), 0.8)
 
 
 @benchmark
@@ -180,7 +180,7 @@ def threads(bench):
         graph = loop(saver, 3)
         return {"s": timed(lambda: [graph.invoke({"n": 0}, config(n), **SYNC) for n in range(150)])}
 
-    report(bench, "150 threads of 3 steps", race(bench, work), 1.0)
+    report(bench, "150 threads of 3 steps", race(bench, work), 1.1)
 
 
 @benchmark

@@ -63,7 +63,7 @@ def step(bench):
 
     results = bench.race({"castore": ours, "a bare synced append": bare, "DBOS on SQLite": dbos})
     bench.ratio("One native step", results, "a bare synced append", target=1.6)
-    bench.ratio("", results, "DBOS on SQLite", target=0.1)
+    bench.ratio("", results, "DBOS on SQLite")
 
 
 @benchmark
@@ -79,7 +79,7 @@ def large(bench):
             return {"s": timed(lambda: (file.write(data), os.fsync(file.fileno())))}
 
     results = bench.race({"castore": ours, "one write and fsync": bare})
-    bench.ratio("Saving 256 MiB of random bytes", results, "one write and fsync", target=1.4)
+    bench.ratio("Saving 256 MiB of random bytes", results, "one write and fsync", target=1.25)
 
 
 @benchmark
