@@ -34,8 +34,10 @@ def _own_folder(tmp_path, monkeypatch):
 
 @pytest.fixture(autouse=True)
 def _own_signals():
-    """A command that runs in this process takes the signals, as it would in its own."""
+    """A command that runs in this process takes the signals, as it would in its own. And a shell
+    that starts the tests in the background has them ignore Ctrl-C."""
     before = {number: signal.getsignal(number) for number in (signal.SIGINT, signal.SIGTERM)}
+    signal.signal(signal.SIGINT, signal.default_int_handler)
     yield
     for number, handler in before.items():
         signal.signal(number, handler)

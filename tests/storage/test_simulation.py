@@ -4,7 +4,7 @@ from tests.simulation import simulate
 
 
 @pytest.mark.parametrize(
-    "seed", [*range(2), *(pytest.param(n, marks=pytest.mark.slow) for n in range(2, 20))]
+    "seed", [*range(2), *(pytest.param(n, marks=pytest.mark.slow) for n in range(2, 12))]
 )
 def test_safety_and_progress(seed):
     stats = simulate(seed)

@@ -18,7 +18,7 @@ from langgraph.checkpoint.base import empty_checkpoint
 
 import castore
 from castore.langgraph import CastoreSaver
-from tests.helpers import bonds, damage, manifest, python, reopen
+from tests.helpers import THOROUGH, bonds, damage, manifest, python, reopen
 from tests.interrupting import cancelled, locked_files, signalled
 
 ran = []
@@ -165,7 +165,9 @@ def press_ctrl_c():
     raise KeyboardInterrupt
 
 
-@pytest.mark.parametrize("sample", [4, pytest.param(None, marks=pytest.mark.slow)])
+@pytest.mark.parametrize(
+    "sample", [None] if THOROUGH else [4, pytest.param(30, marks=pytest.mark.slow)]
+)
 @pytest.mark.parametrize("reaction", ["saves", "raises"])
 @pytest.mark.parametrize("name", WRITES)
 def test_a_signal_at_every_function_entry(memory, name, reaction, sample):

@@ -21,7 +21,7 @@ from castore.storage.content import crew
 from castore.system import fs
 from castore.training import background
 from castore.values import encoding
-from tests.helpers import bonds, damage, manifest, python, reopen
+from tests.helpers import THOROUGH, bonds, damage, manifest, python, reopen
 from tests.interrupting import locked_files, signalled
 
 
@@ -195,7 +195,9 @@ def test_a_failure_that_nobody_saw_is_told_at_exit(store, app):
     assert "save of thread 't' failed: thread 't' belongs to a run" in python(f"{module}.py").stderr
 
 
-@pytest.mark.parametrize("sample", [12, pytest.param(None, marks=pytest.mark.slow)])
+@pytest.mark.parametrize(
+    "sample", [None] if THOROUGH else [12, pytest.param(40, marks=pytest.mark.slow)]
+)
 @pytest.mark.parametrize("reaction", ["saves", "saves and leaves", "raises"])
 @pytest.mark.parametrize("in_background", [True, False])
 def test_a_signal_at_every_function_entry(tmp_path, monkeypatch, in_background, reaction, sample):
