@@ -89,10 +89,9 @@ def race_in_threads(slow, fast):
     over, order = threading.Event(), []
 
     def item(is_fast):
-        try:
-            order.append(fast() if is_fast else slow(over))
-        finally:
-            is_fast and over.set()
+        order.append(fast() if is_fast else slow(over))
+        if is_fast:  # only now: a slow step that an interruption let go would really end first
+            over.set()
 
     castore.map(item, [False, True])
     return order
