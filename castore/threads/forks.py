@@ -14,7 +14,8 @@ from castore.schema.common import Label
 from castore.storage.content.packing import Encoded
 from castore.storage.content.scratch import Scratch
 from castore.storage.log.copying import Copier
-from castore.storage.log.manifest import Draft, Log
+from castore.storage.log.draft import Draft
+from castore.storage.log.manifest import Log
 from castore.storage.root import Root
 from castore.storage.tree import creation
 from castore.system import host

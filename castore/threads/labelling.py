@@ -8,7 +8,8 @@ from castore.errors import Error, UsageError
 from castore.schema.common import Label
 from castore.storage import access, label_index
 from castore.storage.log.commit import Unborn, commit
-from castore.storage.log.manifest import Draft, Log
+from castore.storage.log.draft import Draft
+from castore.storage.log.manifest import Log
 from castore.storage.root import Root
 from castore.system import shelter
 from castore.text import is_utf8

@@ -11,7 +11,8 @@ from castore.schema.common import Label
 from castore.schema.records import Record, State
 from castore.storage import access, layout
 from castore.storage.log import generations
-from castore.storage.log.manifest import Draft, Log
+from castore.storage.log.draft import Draft
+from castore.storage.log.manifest import Log
 from castore.storage.root import Root
 from castore.system import host
 from castore.threads import kinds

@@ -16,7 +16,8 @@ from castore.storage.content import blobs
 from castore.storage.content.reading import Reader, Stored
 from castore.storage.layout import Place
 from castore.storage.log import generations
-from castore.storage.log.manifest import Draft, Log
+from castore.storage.log.draft import Draft
+from castore.storage.log.manifest import Log
 from castore.storage.root import Root
 from castore.storage.tree import duplicates, losses, removal
 from castore.storage.tree.counter import counter

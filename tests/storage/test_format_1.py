@@ -22,13 +22,17 @@ KINDS = """thread summary seal move save pin stage attempt intent step ask answe
 stall notified hold unresolved retry break resolve cancel fork pruned repaired checkpoint writes"""
 
 
-@pytest.fixture
-def frozen(clock):
-    subprocess.run(["tar", "xzf", REPO / "tests/data/format-1.tar.gz"], check=True)
+def unpack(format, clock):
+    subprocess.run(["tar", "xzf", REPO / f"tests/data/format-{format}.tar.gz"], check=True)
     store = castore.Store("store", create=False)
     clock.time = store.thread("graph").info().updated.timestamp() + 60
     app.ran.clear()
     return store
+
+
+@pytest.fixture
+def frozen(clock):
+    return unpack(1, clock)
 
 
 def test_it_has_every_kind_of_record_recipe_and_status(frozen):

@@ -1,23 +1,21 @@
 """A store that the second release wrote opens, verifies and resumes."""
 
 import json
-import subprocess
 
 import numpy as np
 import pytest
 
-import castore
 from castore.langgraph import CastoreStore
 from castore.schema import records
 from tests import frozen_app as app
 from tests import frozen_app_2 as more
-from tests.conftest import REPO
 from tests.helpers import bonds
 from tests.storage.test_format_1 import (  # noqa: F401 - it has all that the first store has
     KINDS,
     RECIPE_FIELDS,
     test_it_verifies_and_its_values_are_whole,
     test_the_standalone_reader_recovers_every_value,
+    unpack,
 )
 
 NEW_KINDS = "label patch unwind abort message chunks wake queued amend turns items"
@@ -25,11 +23,7 @@ NEW_KINDS = "label patch unwind abort message chunks wake queued amend turns ite
 
 @pytest.fixture
 def frozen(clock):
-    subprocess.run(["tar", "xzf", REPO / "tests/data/format-2.tar.gz"], check=True)
-    store = castore.Store("store", create=False)
-    clock.time = store.thread("graph").info().updated.timestamp() + 60
-    app.ran.clear()
-    return store
+    return unpack(2, clock)
 
 
 def test_it_has_every_kind_of_record_and_recipe(frozen):

@@ -20,7 +20,8 @@ from castore.storage import access, bell, layout
 from castore.storage.content.packing import Encoded, Packer
 from castore.storage.content.reading import Reader
 from castore.storage.log.commit import Unborn, commit
-from castore.storage.log.manifest import Draft, Log
+from castore.storage.log.draft import Draft
+from castore.storage.log.manifest import Log
 from castore.storage.root import Root
 from castore.storage.tree import counter
 from castore.system import clock

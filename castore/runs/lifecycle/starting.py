@@ -16,7 +16,8 @@ from castore.schema import status
 from castore.schema.records import State
 from castore.storage import access
 from castore.storage.log.commit import commit
-from castore.storage.log.manifest import Draft, Log
+from castore.storage.log.draft import Draft
+from castore.storage.log.manifest import Log
 from castore.storage.root import Root
 from castore.system import clock, host
 from castore.threads import claims, family

@@ -9,8 +9,9 @@ from castore.storage import label_index, layout
 from castore.storage.content.packing import Packer
 from castore.storage.content.scratch import Scratch
 from castore.storage.log import generations, grouping
+from castore.storage.log.draft import Draft
 from castore.storage.log.grouping import Entry
-from castore.storage.log.manifest import Draft, Log, Moved
+from castore.storage.log.manifest import Log, Moved
 from castore.storage.root import Root
 from castore.storage.tree import creation
 from castore.system import fs, locks, shelter

@@ -9,7 +9,8 @@ from castore.storage.content import blobs
 from castore.storage.content.packing import Encoded, Packer, reference
 from castore.storage.content.reading import Reader, Stored
 from castore.storage.content.scratch import Scratch
-from castore.storage.log.manifest import Draft, Log
+from castore.storage.log.draft import Draft
+from castore.storage.log.manifest import Log
 from castore.storage.root import Root
 
 _Where = tuple[int, str]  # a value, by its record's offset and its key

@@ -11,7 +11,8 @@ from castore.storage import label_index, layout
 from castore.storage.content import blobs
 from castore.storage.content.scratch import Scratch
 from castore.storage.log.copying import Copier
-from castore.storage.log.manifest import Draft, Log
+from castore.storage.log.draft import Draft
+from castore.storage.log.manifest import Log
 from castore.storage.root import Root
 from castore.storage.tree import names, sweeping
 from castore.system import fs, host, locks, shelter

@@ -102,7 +102,7 @@ class Log:
         log.mooring = Mooring(folder, entry, impulse)
         return log
 
-    def take_over(self, draft: "Draft") -> None:
+    def take_over(self, draft: "Log") -> None:
         """Go on from the draft that this file was, in place of reading it."""
         self.header, self.name, self.tip = draft.header, draft.name, draft.tip
         self._records = draft._records
@@ -368,27 +368,6 @@ class Log:
     def damage_at(self, at: int, fault: str) -> Damaged:
         line = self.line_number(min(at, self.file.stat().st_size))
         return damaged(self.name, f"{fault} at line {line} of its manifest")
-
-
-class Draft(Log):
-    """A manifest that nobody else can see yet. It is synced once, when it is complete."""
-
-    def begin(self, header: Header, original: bytes = b"") -> None:
-        self.header, self.name = header, header.full_name
-        self.append(header, original)
-
-    def append(self, record: R, original: bytes = b"") -> R:
-        """A copy, which comes with its `original` line, keeps its stamps."""
-        if self.tip.wants_summary:
-            self.write(*self.tip.extend(self.tip.summary()))
-        data, tip = self.tip.extend(record if original else self.tip.stamp(record), 0, original)
-        self.write(data, tip)
-        self.remember(record, len(data))
-        return record
-
-    def write(self, data: bytes, tip: Tip) -> None:
-        self.file.write(self.tip.size, data)
-        self.tip = tip
 
 
 class Lock:

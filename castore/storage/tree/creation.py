@@ -10,7 +10,8 @@ from castore.storage import births, label_index, layout
 from castore.storage.content import pool
 from castore.storage.content.scratch import Scratch
 from castore.storage.layout import Place
-from castore.storage.log.manifest import Draft, Log, Moved, may_land
+from castore.storage.log.draft import Draft
+from castore.storage.log.manifest import Log, Moved, may_land
 from castore.storage.root import Root
 from castore.storage.tree import names, placement
 from castore.storage.tree.counter import Counter, counter
