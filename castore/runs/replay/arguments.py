@@ -4,9 +4,10 @@ import re
 import weakref
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
-from typing import Any, NamedTuple
+from typing import Any
 
 from blake3 import blake3
+from msgspec import Struct
 
 from castore.errors import Unstorable
 from castore.text import shorten
@@ -24,7 +25,7 @@ _FRAMES = re.compile(
 )
 
 
-class Digests(NamedTuple):
+class Digests(Struct):
     """`spelled` is of the arguments as they were written, and `alike` of any that equal them."""
 
     spelled: str

@@ -5,7 +5,9 @@ import threading
 import time
 from collections.abc import Mapping
 from functools import partial
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any
+
+from msgspec import Struct
 
 from castore.errors import Abort, Cancelled, Diverged, Unstorable
 from castore.runs import policy
@@ -27,7 +29,7 @@ if TYPE_CHECKING:
 GENERATOR_HINT = "collect its items and return them, as in `list(...)`, or make each item a step"
 
 
-class Spec(NamedTuple):
+class Spec(Struct, frozen=True):
     name: str
     key: str | None = None
     retry: Retry | None = None
@@ -60,33 +62,31 @@ class Call:
     `arguments` tell it from other calls. `watched` are those that the step could change.
     """
 
+    slot = ""
+    digests: Digests | None = None
+    recorded: r.Step | None = None
+    result: Any = None
+    error: BaseException | None = None
+    has_begun = False  # whether an error from here on is the step's own
+    sent = 0  # messages, in this try
+    task: "Task[None] | None" = None  # that does an async call's work
+    place: Place | None = None  # in its limit
+    is_queueing = False  # for that
     span: StepSpan | None = None
+    _unrecorded: dict[str, Encoded] | None = None
+    _cached_as = ""
+    _found: dict[str, Encoded] | None = None
 
     def __init__(
         self, scope: Scope, spec: Spec, arguments: Any, watched: dict[str, Any], key: object = None
     ) -> None:
         self.scope, self.run, self.spec = scope, scope.run, spec
         self.caller = scope.enter()
+        self._arguments, self.given = arguments, watched.values()
         self.changes = Changes(self.run, watched)
-        self.recorded: r.Step | None = None
-        self.digests: Digests | None = None
         self.record = r.Step(slot="", name=spec.name, code=spec.code, tries=0)
-        self.result: Any = None
-        self.error: BaseException | None = None
-        self._unrecorded: dict[str, Encoded] | None = None
-        self._arguments = arguments
-        self.given = watched.values()
-        self.has_begun = False  # whether an error from here on is the step's own
         self._is_late = self.run.has_ended
-        # A step that undoes something for another failure is still wanted after a cancel.
-        self.is_cancellable = scope.is_cancellable(self.caller) and not scope.is_cleaning_up
-        self.task: Task[None] | None = None  # that does an async call's work
-        self.place: Place | None = None  # in its limit
-        self._cached_as = ""
-        self._found: dict[str, Encoded] | None = None
-        self.sent = 0  # messages, in this try
-        self.is_queueing = False  # for its limit
-        self.slot = ""
+        self.is_cancellable = scope.is_open_to_cancel(self.caller)
         if spec.key is not None:
             label = key if type(key) is str else encoding.canonical(key, "the key").decode()
             self._take_slot(f"{scopes.escaped(spec.name)}[{scopes.escaped(label)}]")
@@ -94,7 +94,8 @@ class Call:
             self._take_slot(scopes.escaped(spec.name))
 
     def _take_slot(self, stem: str) -> None:
-        self.slot = self.record.slot = self.scope.slot(stem, self.spec.name, self.spec.code)
+        self.slot = self.scope.slot(self.caller, stem, self.spec.name, self.spec.code)
+        self.record.slot = self.slot
 
     def identify(self) -> None:
         """Hash the arguments, and find the call's record if it has one."""
@@ -104,7 +105,8 @@ class Call:
             self._take_slot(self.scope.stem(spec.name, digests))
         record.digest, record.args = digests.spelled, digests.shown
         record.alike = "" if digests.alike == digests.spelled else digests.alike
-        self.recorded = self.scope.match(self.slot, r.Step, digests)
+        if self.slot in self.run.recorded:
+            self.recorded = self.scope.match(self.slot, r.Step, digests)
         self.digests = digests
 
     # A replay.
@@ -134,32 +136,36 @@ class Call:
 
     def start(self) -> None:
         """Before each try. Raises Cancelled, as the step's own failure, if the run is to unwind."""
-        run, spec, self.has_begun = self.run, self.spec, False
+        run, spec, scope, self.has_begun = self.run, self.spec, self.scope, False
         if run.fatal:
             raise run.fatal
         if run.interruption is not None:
             raise Parked
-        drift.check_not_moved(run, spec.name, self.record.digest, self.slot)
-        self._check_no_twin()
+        if run.landmarks.by_call:
+            drift.check_not_moved(run, spec.name, self.record.digest, self.slot)
+        if self.caller is not scope.owner:
+            self._check_no_twin()
         try:
             run.go_live(is_late=self._is_late)
         except Parked:
-            raise self.scope.park(self.caller) from None
-        self.scope.failures.record()
+            raise scope.park(self.caller) from None
+        if scope.failures.open:
+            scope.failures.record()
         if run.state.unwind and self.is_cancellable:
             self.record.cancelled = self.has_begun = True
             raise cancellation(run)
         if spec.once:
             run.commit(r.Intent(True, slot=self.slot, name=spec.name, digest=self.record.digest))
-            self.scope.unconfirmed = False
-        self.scope.confirm(self.slot, spec.name)
+            scope.unconfirmed = False
+        elif scope.unconfirmed:
+            scope.confirm(self.slot, spec.name)
         self.record.tries += 1
         self.sent = 0
         self.has_begun = True
 
     def _check_no_twin(self) -> None:
         """Threads run in no fixed order, so two must not be in the same call at once."""
-        if self.caller is self.scope.owner or not isinstance(self.caller, threading.Thread):
+        if not isinstance(self.caller, threading.Thread):
             return
         stem = self.slot.partition("#")[0]
         for slot, other in list(self.run.in_flight.items()):

@@ -34,18 +34,21 @@ def digest_of(encoded: Encoded) -> str:
 
 
 class Changes:
-    """Those of one call."""
+    """Those of one call. `arguments` are the ones that could change, and most calls have none."""
+
+    slot = ""
+    is_followed = False  # whether it is known when the step runs, and when it waits
+    _watch: mutation.Watch | None = None
+    _is_clean = False  # whether nothing shared had changed when the step last went on
+    _is_threads = False
 
     def __init__(self, run: Run, arguments: dict[str, Any]) -> None:
         self._run = run
-        self.arguments = {k: v for k, v in arguments.items() if type(v) not in equality.ATOMS}
+        self.arguments: dict[str, Any] = {}
         self.encoded: dict[str, Encoded] = {}
-        self.slot = ""
-        self.is_followed = False  # whether it is known when the step runs, and when it waits
-        self._watch: mutation.Watch | None = None
-        self._is_clean = False  # whether nothing shared had changed when the step last went on
-        self._allowance = Allowance()
-        self._is_threads = False
+        for name, value in arguments.items():
+            if type(value) not in equality.ATOMS:
+                self.arguments[name], self._allowance = value, Allowance()
 
     def watch(self) -> None:
         if self.arguments:

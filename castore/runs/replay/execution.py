@@ -14,7 +14,8 @@ from castore.values.equality import ATOMS
 def run_sync(call: Call, work: Callable[[], Any]) -> Any:
     if call.digests is None:
         call.identify()
-    call.scope.go_on(call.caller)
+    if call.scope.failures.open:
+        call.scope.go_on(call.caller)
     recorded = call.recorded
     if recorded and (recorded.awaited or (recorded.by and _seems_async(call))):
         return run_async(call, work)
@@ -50,8 +51,9 @@ def _seems_async(call: Call) -> bool:
 def _work(call: Call, work: Callable[[], Any], turn: rota.Turn | None) -> Any:
     """Returns the awaitable, if the function turns out to give one."""
     is_cached = call.spec.version is not None and call.reuse()
-    call.changes.watch()
-    call.changes.share(call.slot, is_sync=True)
+    if may_change := call.changes.arguments:
+        call.changes.watch()
+        call.changes.share(call.slot, is_sync=True)
     while True:
         try:
             call.has_begun = False
@@ -79,8 +81,10 @@ def _work(call: Call, work: Callable[[], Any], turn: rota.Turn | None) -> Any:
         else:
             if type(result) not in ATOMS and inspect.isawaitable(result):
                 return result
-            _take_turn(call, turn)
-            call.changes.collect(call.record)
+            if turn or call.run.turnstiles:
+                _take_turn(call, turn)
+            if may_change:
+                call.changes.collect(call.record)
             return call.succeed(result)
         if call.place:
             call.place.release()

@@ -62,7 +62,7 @@ def pass_gate(
     stem = (
         scopes.escaped(record.name) if caller is scope.owner else scope.stem(record.name, digests)
     )
-    record.slot = slot = scope.slot(stem)
+    record.slot = slot = scope.slot(caller, stem)
     record.digest, record.alike = (
         digests.spelled,
         digests.alike * (digests.alike != digests.spelled),

@@ -31,7 +31,7 @@ class History:
         self.answers: dict[str, r.Answer] = {}
         self.patches: dict[str, r.Patch] = {}
         self.last_in_scope: dict[str, int] = {}
-        self._latest: dict[str, r.Step] = {}
+        self._latest: dict[str | None, r.Step] = {}  # by name
         self.discarded: set[str] = set()
         self.emitted = Emitted()
         self.once: set[str] = set()  # the slots of steps that must not repeat
@@ -66,18 +66,20 @@ class History:
         }
 
     def _note(self, record: r.Call) -> None:
-        if isinstance(record, r.Answer):
+        if isinstance(record, r.Step):
+            self.recorded[record.slot] = record
+            if not record.error:
+                self._latest[record.name] = record
+        elif isinstance(record, r.Ask):
+            self.recorded[record.slot] = record
+        elif isinstance(record, r.Answer):
             self.answers[record.slot] = record
             return
-        if isinstance(record, r.Patch):
+        elif isinstance(record, r.Patch):
             self.patches[record.slot] = record
             return
-        if isinstance(record, (r.Step, r.Ask)):
-            self.recorded[record.slot] = record
         elif isinstance(record, r.Intent) and record.once:
             self.once.add(record.slot)
-        if isinstance(record, r.Step) and not record.error:
-            self._latest[record.name] = record
         self.last_in_scope[scope_of(record.slot)] = record.at
 
     def pass_gate(self, slot: str) -> None:

@@ -38,6 +38,7 @@ def of(function: Any, owner: type | None = None) -> str:
     return storable(f"{module_name(getattr(home, '__module__', None) or '')}:{where}#{body}")
 
 
+@functools.lru_cache(maxsize=1024)
 def split(code: str) -> tuple[str, str]:
     """A record's `code`, as its function and the label of its instance or closure."""
     return (code[:-9], code[-8:]) if code[-9:-8] == "~" else (code, "")

@@ -80,7 +80,7 @@ class _Fan:
         if self.caller is not parent.owner:
             given = items if isinstance(items, set | frozenset) else self.items
             stem = parent.stem(name, calls.digests_of(parent.run, given, "map's items"))
-        self.slot = parent.slot(stem, mark="*")
+        self.slot = parent.slot(self.caller, stem, mark="*")
         self.cancelled_at = parent.cancelled_at if parent.has_been_cancelled(self.caller) else 0
         self.is_cleanup = parent.is_cleaning_up
         self.parked_until = position.parked_until.get()

@@ -7,9 +7,10 @@ import warnings
 from collections.abc import Callable
 from contextvars import ContextVar
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any
 
 from blake3 import blake3
+from msgspec import Struct
 
 from castore.errors import Diverged, Fatal, UsageError
 
@@ -25,7 +26,7 @@ active: set["Run"] = set()
 os.register_at_fork(after_in_child=active.clear)
 
 
-class Position(NamedTuple):
+class Position(Struct):
     scope: "Scope"
     step: str | None = None  # the slot of the step that is executing
     node: Callable[[], str] | None = None  # inside a graph: tells which of its tasks is calling

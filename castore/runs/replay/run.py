@@ -6,6 +6,7 @@ import time
 import weakref
 from collections import Counter, OrderedDict
 from collections.abc import Callable, Mapping
+from functools import partial
 from itertools import count
 from typing import TYPE_CHECKING, Any, TypeVar
 
@@ -260,7 +261,7 @@ class Run(History):
             )
         if not self.has_checked_names:
             drift.check_names(self)
-        if self.is_overdue:
+        if self.timeout_s and self.is_overdue:
             raise self.time_out()
         if self.lease is None or self.is_to_pause():
             self.paused = True
@@ -271,22 +272,18 @@ class Run(History):
         self.with_log(self._fence)
 
     def begin_work(self, slot: str) -> None:
+        """The oldest step under way is announced, since that is the one that may be hung."""
         with self._working_mutex:
+            if self.lease and not self._working:
+                self.lease.announce(slot, self.state.unwind)
             self._working[slot] = self.state.unwind
-            if len(self._working) == 1:
-                self._announce()
 
     def end_work(self, slot: str) -> None:
         with self._working_mutex:
-            was_oldest = next(iter(self._working)) == slot
+            gives_way = len(self._working) > 1 and next(iter(self._working)) == slot
             del self._working[slot]
-            if was_oldest and self._working:
-                self._announce()
-
-    def _announce(self) -> None:
-        """The oldest step under way, since that is the one that may be hung."""
-        if self.lease:
-            self.lease.announce(*next(iter(self._working.items())))
+            if gives_way and self.lease:
+                self.lease.announce(*next(iter(self._working.items())))
 
     def is_to_pause(self) -> bool:
         if self.listeners and any(each.heard for each in self.listeners):
@@ -321,13 +318,9 @@ class Run(History):
         if self.spent:
             record.spent, self.spent = self.spent.copy(), {}
 
-        def before() -> "r.Step | None":
-            return self._latest.get(record.name) if isinstance(record, r.Step) else None
-
-        def pack(packer: Packer) -> "dict[str, Value]":
-            return packer.pack_all(encoded or {}, before())
-
-        ready = _small_result(self.root, encoded, before()) if encoded else {}
+        name = record.name if isinstance(record, r.Step) else None
+        values = _small_result(self.root, encoded, self._latest.get(name)) if encoded else {}
+        pack = partial(self._pack, name, encoded or {}) if values is None else values
 
         def decide(log: Log) -> "R | None":
             assert self.lease is not None
@@ -335,7 +328,7 @@ class Run(History):
             return adjust(record, log.state) if adjust else record
 
         def write(log: Log) -> "R | None":
-            written = commit(self.root, log, decide, pack if ready is None else ready, at_once=True)
+            written = commit(self.root, log, decide, pack, at_once=True)
             tip = log.tip
             if written and not written.status and tip.last_at == written.at:
                 self._fenced = tip.state
@@ -346,6 +339,11 @@ class Run(History):
             with self.mutex:
                 self._note(written)
         return written
+
+    def _pack(
+        self, step: str | None, encoded: Mapping[str, Encoded], packer: Packer
+    ) -> dict[str, Value]:
+        return packer.pack_all(encoded, self._latest.get(step))
 
     def _fence(self, log: Log) -> None:
         assert self.lease is not None

@@ -65,29 +65,29 @@ class Scope:
         digest = digests.spelled if self.run.may_be_old else digests.alike
         return found or f"{escaped(name)}@{digest[:12]}"
 
-    def slot(self, stem: str, name: str = "", code: str = "", mark: str = "#") -> str:
+    def slot(
+        self, caller: "Caller", stem: str, name: str = "", code: str = "", mark: str = "#"
+    ) -> str:
         """Take the first slot that is free, and holds no record of another function."""
-        run, caller = self.run, position.caller()
+        run = self.run
         function, label = identities.split(code)
         series = stem + mark, function, "@" in stem and position.last_answer.get()
         with run.mutex:
-            number, passed_over = self._numbers.get(series, 0), []
+            number, passed_over = self._numbers.get(series, 0), 0
             while True:
                 number += 1
-                slot = (
-                    self.prefix
-                    + stem
-                    + ("" if stem[-1] == "]" and number == 1 else f"{mark}{number}")
-                )
-                is_taken = slot in run.used or ("@" in stem and run.was_before_gate(slot))
-                if not is_taken and slot not in run.recorded:
+                is_bare = number == 1 and stem[-1] == "]"
+                slot = self.prefix + stem if is_bare else f"{self.prefix}{stem}{mark}{number}"
+                if slot in run.used or ("@" in stem and run.was_before_gate(slot)):
+                    continue
+                if slot not in run.recorded:
                     break
-                if not is_taken and not self._is_anothers(slot, name, function):
+                if not self._is_anothers(slot, name, function):
                     if not (label and self._is_a_twins(slot, function, label)):
                         break
-                    passed_over.append(number - 1)
-            self._numbers[series] = min([number, *passed_over])
-            if isinstance(caller, threading.Thread) and caller is not self.owner:
+                    passed_over = passed_over or number
+            self._numbers[series] = passed_over - 1 if passed_over else number
+            if caller is not self.owner and isinstance(caller, threading.Thread):
                 run.from_threads.add(slot)
             run.used.add(slot)
         position.last_call.set(slot)
@@ -123,7 +123,7 @@ class Scope:
         record = self.run.recorded.get(slot)
         if record is None:
             return None
-        same = not record.digest or {record.digest, record.alike} & {*digests[:2]}
+        same = not record.digest or {record.digest, record.alike} & {digests.spelled, digests.alike}
         if not isinstance(record, kind) or not same:
             was = f" ({record.args})" if isinstance(record, r.Step) else ""
             what = f"recorded {slot!r} with other arguments{was} than it has now ({digests.shown})"
@@ -153,9 +153,8 @@ class Scope:
 
     def confirm(self, slot: str, name: str) -> None:
         """Record that something has started which may act on a fresh value."""
-        if self.unconfirmed:
-            self.run.commit(r.Intent(slot=slot, name=name))
-            self.unconfirmed = False
+        self.run.commit(r.Intent(slot=slot, name=name))
+        self.unconfirmed = False
 
     def has_been_cancelled(self, caller: "Caller") -> bool:
         """Whether the caller has had its Cancelled, and so is cleaning up."""
@@ -178,6 +177,12 @@ class Scope:
         if not self.has_been_cancelled(caller):
             return True
         return self.run.state.unwind > self.cancelled_at and not self.is_cleaning_up
+
+    def is_open_to_cancel(self, caller: "Caller") -> bool:
+        """For a step. One that undoes something for another failure is still wanted."""
+        if not (self.cancelled_at or self.is_cleanup or sys.exception()):
+            return True
+        return self.is_cancellable(caller) and not self.is_cleaning_up
 
     def cancelled(self, caller: "Caller", at: int) -> None:
         """Cancelled is being raised in that caller. Each other task gets it at its next call."""

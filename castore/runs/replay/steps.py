@@ -6,6 +6,8 @@ import sys
 from collections.abc import Callable
 from typing import Any, TypeVar, overload
 
+from msgspec.structs import replace
+
 from castore import units
 from castore.errors import Unstorable, UsageError
 from castore.runs import policy
@@ -75,9 +77,9 @@ def step(
         if not callable(function):
             raise UsageError(f"{function!r:.60} is no function", hint="write @step(name=...)")
         spec = Spec(name or name_of(function), key, retry, once, expected)
-        spec = spec._replace(timeout_s=timeout_s, quota=quota)
+        spec = replace(spec, timeout_s=timeout_s, quota=quota)
         if cache:
-            spec = spec._replace(version=caching.version_of(function, spec.name, version))
+            spec = replace(spec, version=caching.version_of(function, spec.name, version))
         return _wrap(function, spec)
 
     return decorate if function is None else decorate(function)
@@ -137,17 +139,18 @@ def _wrap(function: Callable[..., Any], spec: Spec) -> Callable[..., Any]:
             f"step {spec.name!r} has no argument {spec.key!r} to use as its key",
             hint=choices_hint(str(spec.key), parameters),
         )
-    spec = spec._replace(
+    spec = replace(
+        spec,
         code=identities.of(function),
         defaults=defaults_of(signature),
         seems_async=is_async(inspect.unwrap(function)),
     )
     identities.define(spec.name, spec.code, getattr(function, "__module__", None) or "builtins")
-    spec = spec._replace(code=spec.code + twins.of_function(function))
+    spec = replace(spec, code=spec.code + twins.of_function(function))
     names = list(parameters)
     simple = all(each.kind < each.VAR_POSITIONAL for each in parameters.values())
     receiver, bound_to = receiver_of(function), getattr(function, "__self__", function)
-    yields = is_generator(function)
+    yields, is_bound = is_generator(function), not inspect.isfunction(bound_to)
 
     # Not `async def`: the slot must be taken at the call, before tasks can overtake each other.
     @functools.wraps(function, updated=("__dict__",) if inspect.isfunction(function) else ())
@@ -170,11 +173,11 @@ def _wrap(function: Callable[..., Any], spec: Spec) -> Callable[..., Any]:
             if not _is_value(instance):  # it may hold a client, and is no part of the call
                 code += twins.of_instance(instance)
                 arguments = {name: value for name, value in arguments.items() if name != receiver}
-            own = spec._replace(code=code)
-        elif not inspect.isfunction(bound_to) and _is_value(bound_to):
+            own = replace(spec, code=code)
+        elif is_bound and _is_value(bound_to):
             watched = {"#self": bound_to, **arguments}
         call = Call(scope, own, arguments, watched, key)
-        return execute(call, lambda: function(*args, **kwargs))
+        return execute(call, functools.partial(function, *args, **kwargs))
 
     twins.steps[wrapper] = spec.code
     if execute is run_async:

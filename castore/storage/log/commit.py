@@ -1,7 +1,8 @@
 """The one way that a record gets into a thread. Read `commit` from top to bottom."""
 
 from collections.abc import Callable
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, nullcontext
+from functools import partial
 from typing import Any, TypeVar
 
 from castore.schema.records import Header, Record, Value
@@ -72,27 +73,20 @@ def commit(
     """
     if not isinstance(log, Draft):
         locks.require_none()
-
-    def require_wanted() -> None:
-        if _ask(log, decide) is None:
-            raise _Declined
-
     try:
         # 1. A format 1 manifest takes nothing new.
         if log.header.format < layout.FORMAT:
-            require_wanted()
+            _require_wanted(log, decide)
             generations.upgrade(root, log.impulse)
             root.logs.drop(log.impulse)
             raise Moved
-        entry = Entry(decide, Scratch(root, log.impulse, require_wanted), landed, linger_s)
         if not callable(pack):
-            entry.values = pack
-            return _append(root, log, entry, at_once, within)
-        with entry.scratch:
+            return _append(root, log, Entry(decide, landed, linger_s, pack), at_once, within)
+        with Scratch(root, log.impulse, partial(_require_wanted, log, decide)) as scratch:
             # 2. With no lock held, and on the caller's thread: plan the values, and write blobs.
-            with Packer(root, log, entry.scratch) as packer:
-                entry.values = pack(packer)
-            entry.stored = packer.stored
+            with Packer(root, log, scratch) as packer:
+                entry = Entry(decide, landed, linger_s, pack(packer))
+            entry.scratch, entry.stored = None if scratch.is_empty else scratch, packer.stored
             # 3. Under a lock: decide, link the blobs in, and append.
             return _append(root, log, entry, at_once, within)
     except _Declined:
@@ -120,17 +114,17 @@ def _append_within(lock: _Locking, root: Root, log: Log, entry: Entry[Any]) -> N
 
 
 @shelter.sheltered
-def _ask(log: Log, decide: Callable[[Log], R | None]) -> R | None:
-    if isinstance(log, Draft | Unborn):
-        return decide(log)
-    with log.shared:
-        return decide(log)
+def _require_wanted(log: Log, decide: Callable[[Log], Record | None]) -> None:
+    with nullcontext() if isinstance(log, Draft | Unborn) else log.shared:
+        if decide(log) is None:
+            raise _Declined
 
 
 def _append_to_draft(draft: Draft, entry: Entry[Any]) -> None:
     if record := entry.make(draft):
         entry.record = draft.append(record)
-        entry.scratch.hand_over(draft)
+        if entry.scratch:
+            entry.scratch.hand_over(draft)
 
 
 @shelter.sheltered

@@ -10,6 +10,7 @@ from contextvars import copy_context
 from functools import partial
 from typing import Any, Generic, TypeVar
 
+from msgspec import Struct
 from msgspec.structs import replace
 
 from castore.errors import Error
@@ -27,25 +28,20 @@ R = TypeVar("R", bound=Record)
 _GROUP_MAX_BYTES = 2**20
 
 
-class Entry(Generic[R]):
+class Entry(Struct, Generic[R]):
     """One commit, on its way."""
 
-    def __init__(
-        self,
-        decide: Callable[[Log], R | None],
-        scratch: Scratch,
-        landed: Callable[[tuple[Header, R]], object] | None,
-        linger_s: float = 0.0,
-    ) -> None:
-        self.scratch, self._decide, self.landed = scratch, decide, landed
-        self.values: dict[str, Value] | None = None
-        self.stored = 0
-        self.linger_s = linger_s
-        self.record: R | None = None
+    decide: Callable[[Log], R | None]
+    landed: Callable[[tuple[Header, R]], object] | None
+    linger_s: float
+    values: dict[str, Value] | None = None
+    scratch: Scratch | None = None  # if it has blobs
+    stored: int = 0
+    record: R | None = None
 
     def make(self, log: Log) -> R | None:
         """A record of its own each time, since a try that fails leaves its stamps on one."""
-        record = self._decide(log)
+        record = self.decide(log)
         if record is None or self.values is None:
             return record and replace(record)
         return replace(record, values=self.values, stored=self.stored)
@@ -122,7 +118,8 @@ class Group(Log):
         data, tip = _lines(log.tip, self.tip, record)
         if tip.state.labels is not self.state.labels:
             label_index.add(self._root, log.impulse, tip.state.labels, self.state.labels)
-        entry.scratch.hand_over(log)
+        if entry.scratch:
+            entry.scratch.hand_over(log)
         self._data.append(data)
         self._members[record.at], self.tip = (waiter, record, tip.end - record.at), tip
 
@@ -146,7 +143,7 @@ class Group(Log):
 def _lines(durable: Tip, tip: Tip, record: Record) -> tuple[bytes, Tip]:
     """What to write for a record that follows `tip`. All but a write's first say where it began."""
     summary = b""
-    if tip is durable and tip.wants_summary:  # only ever first, where no tear can precede it
+    if tip is durable and tip.wants_summary():  # only ever first, where no tear can precede it
         summary, tip = tip.extend(tip.summary())
     data, tip = tip.extend(tip.stamp(record), 0 if tip is durable else durable.end)
     return summary + data, tip
@@ -207,7 +204,7 @@ def append_at_once(root: Root, log: Log, entry: Entry[Any]) -> bool:
     It decides with no lock, and writes only if the file is still as it was then.
     """
     tip = log.tip
-    plain = log.anchored and entry.scratch.is_empty and tip.state.shelf == "agenda"
+    plain = log.anchored and not entry.scratch and tip.state.shelf == "agenda"
     if not plain or tip.seal or tip.size > tip.end or log.folder.network or not shelter.exposed():
         return False
     try:
@@ -219,8 +216,8 @@ def append_at_once(root: Root, log: Log, entry: Entry[Any]) -> bool:
     data, after = _lines(tip, tip, record)
     if after.state.labels is not tip.state.labels:
         return False
-    then = [partial(entry.landed, (log.header, record))] if entry.landed else []
-    if not log.write_at_once(tip, data, after, *then):
+    then = (partial(entry.landed, (log.header, record)),) if entry.landed else ()
+    if not log.write_at_once(tip, data, after, then):
         return False
     log.remember(record, after.end - record.at)
     entry.record = record

@@ -7,7 +7,8 @@ from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from functools import partial
-from typing import Any, TypeVar
+from operator import attrgetter
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from castore.errors import Damaged, NewerFormat
 from castore.schema.records import Header, Record, Seal, State, Summary
@@ -69,6 +70,11 @@ class Log:
     """
 
     header: Header
+    if TYPE_CHECKING:
+        state: State
+        end: int
+    else:  # read many times in each commit, and quicker so than through methods
+        state, end = property(attrgetter("tip.state")), property(attrgetter("tip.end"))
 
     def __init__(self, folder: fs.Dir, file: fs.File, impulse: str, generation: int) -> None:
         self.folder = folder
@@ -111,14 +117,6 @@ class Log:
     def _look(self) -> tuple[os.stat_result, bool]:
         """The file's status, and whether it is known to be where the thread's name leads."""
         return self.mooring.look(self.file) if self.mooring else (self.file.stat(), True)
-
-    @property
-    def state(self) -> State:
-        return self.tip.state
-
-    @property
-    def end(self) -> int:
-        return self.tip.end
 
     @property
     def blobs(self) -> str:
@@ -177,7 +175,7 @@ class Log:
         self.tip = tip
 
     def write_at_once(
-        self, before: Tip, data: bytes, tip: Tip, *then: Callable[[], object]
+        self, before: Tip, data: bytes, tip: Tip, then: tuple[Callable[[], object], ...]
     ) -> bool:
         """As `write`, taking the lock too. False if it is not free, or the tip has moved."""
         if not (self.mooring and (known := self.mooring.identity)):

@@ -9,7 +9,6 @@ from msgspec.structs import replace
 from castore.schema.folding import fold
 from castore.schema.records import Record, Seal, State, Summary, is_checkpoint
 from castore.storage.log import lines
-from castore.storage.log.lines import Line
 from castore.system import clock
 
 R = TypeVar("R", bound=Record)
@@ -31,7 +30,6 @@ class Tip(Struct):
     summary_bytes: int = 0
     since_summary: int = 0
 
-    @property
     def wants_summary(self) -> bool:
         grown = self.end - self.summary_at
         due = self.since_summary >= _SUMMARY_EVERY_RECORDS or grown >= _SUMMARY_EVERY_BYTES
@@ -46,8 +44,8 @@ class Tip(Struct):
         record.path = record.path or self.state.path
         return record
 
-    def after(self, found: Iterable[Line]) -> "Tip":
-        """The tip past those lines."""
+    def after(self, found: Iterable[tuple[int, int, Record | None, str, str]]) -> "Tip":
+        """The tip past those lines, each as a `Line` has it."""
         tip = replace(self, state=replace(self.state))
         for at, end, record, checksum, _ in found:
             if record is not None:
@@ -66,4 +64,4 @@ class Tip(Struct):
         mark = lines.tear_mark(self.size) if self.size > self.end else b""
         record.group, record.at, record.prev = group, self.size + len(mark), self.sum
         data, checksum = lines.encode(record, original)
-        return mark + data, self.after([Line(record.at, record.at + len(data), record, checksum)])
+        return mark + data, self.after([(record.at, record.at + len(data), record, checksum, "")])
