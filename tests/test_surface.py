@@ -66,7 +66,8 @@ def names():
             if module is castore.pydantic_ai:
                 continue  # its members are for Pydantic AI to call, and change with it
             for field in dataclasses.fields(thing) if dataclasses.is_dataclass(thing) else ():
-                yield f"{title}.{field.name}"
+                if field.name[0] != "_":
+                    yield f"{title}.{field.name}"
             for key, member in vars(thing).items():
                 if key[0] != "_" and (inspect.isfunction(member) or isinstance(member, property)):
                     yield f"{title}.{key}" + (

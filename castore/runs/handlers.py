@@ -211,12 +211,13 @@ def as_handler(function: object) -> Handler[..., Any]:
     if isinstance(function, Handler):
         return function
     if isinstance(function, Options):
-        inner = as_handler(function.target)
-        if function.timeout_s or function.quota:  # all that a beat can use of them
+        chosen = function._choices
+        inner = as_handler(chosen.target)
+        if chosen.timeout_s or chosen.quota:  # all that a beat can use of them
             inner, shared = object.__new__(type(inner)), vars(inner)
             vars(inner).update(shared)
-            inner.timeout = function.timeout_s or inner.timeout
-            inner._quota = function.quota or inner._quota
+            inner.timeout = chosen.timeout_s or inner.timeout
+            inner._quota = chosen.quota or inner._quota
         return inner
     if isinstance(function, MethodType) and isinstance(function.__func__, Handler):
         return function.__func__._bound_to(function.__self__)  # a class method

@@ -14,8 +14,8 @@ from castore.threads import labelling
 
 
 @dataclass(frozen=True)
-class Options:
-    """A handler or a path, with options. It is accepted wherever they are."""
+class Choices:
+    """The options as castore reads them."""
 
     target: Callable[..., Any] | str
     priority: int = 0
@@ -27,8 +27,15 @@ class Options:
     labels: dict[str, str] = field(default_factory=dict)
 
     @classmethod
-    def of(cls, target: Any) -> "Options":
-        return target if isinstance(target, Options) else cls(target)
+    def of(cls, target: Any) -> "Choices":
+        return target._choices if isinstance(target, Options) else cls(target)
+
+
+@dataclass(frozen=True)
+class Options:
+    """A handler or a path, with options. It is accepted wherever they are."""
+
+    _choices: Choices
 
 
 Target = Callable[..., Any] | str | Options
@@ -63,11 +70,11 @@ def options(
         raise UsageError(f"at is {at!r:.80}", hint=hint)
     if at is not None and not 1970 <= at.year <= 5000:
         raise UsageError(f"at is in the year {at.year}", hint="pass a time from 1970 to 5000")
-    found = Options.of(target)
+    found = Choices.of(target)
     if delay is not None or at is not None:
         delay_s = None if delay is None else units.seconds(delay, "delay")
         found = replace(found, delay_s=delay_s, at_s=at.timestamp() if at else None)
-    return replace(
+    found = replace(
         found,
         priority=found.priority if priority is None else priority,
         timeout_s=read_timeout(timeout) or found.timeout_s,
@@ -75,6 +82,7 @@ def options(
         detached=found.detached if detached is None else bool(detached),
         labels=found.labels | ({} if labels is None else labelling.read(labels)),
     )
+    return Options(found)
 
 
 def read_timeout(timeout: units.Duration | None) -> float | None:

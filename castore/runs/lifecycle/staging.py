@@ -12,7 +12,7 @@ from castore.graphs import turns
 from castore.runs import policy, tracing
 from castore.runs.handlers import FALLBACK, Arguments, Handler, as_handler
 from castore.runs.lifecycle import lanes, queueing
-from castore.runs.options import Options, Target
+from castore.runs.options import Choices, Target
 from castore.runs.policy import Retry
 from castore.schema import records as r
 from castore.schema import status
@@ -131,13 +131,13 @@ class Request(Prepared):
         lane: str | None = None,
         after: Sequence[str] = (),
         hold: bool = False,
-        options: Options | None = None,
+        options: Choices | None = None,
         parent: tuple[str, str] | None = None,
         is_staged: bool = False,
         is_by_path: bool = False,
     ) -> None:
         self.handler, self.arguments, self._is_staged = handler, arguments, is_staged
-        self.options = options = options or Options(handler)
+        self.options = options = options or Choices(handler)
         rules = policy.resolve(retry or handler.retry, root.config)
         job = r.Stage(0, rules, arguments.params, lane, list(after), path=handler.path)
         job.parent, job.parent_id = parent or (None, "")
@@ -172,7 +172,7 @@ class Request(Prepared):
         streams: bool = False,
         **how: Any,
     ) -> "Request":
-        options = Options.of(target)
+        options = Choices.of(target)
         handler, arguments = bind(options.target, args, kwargs)
         arguments = handler._streamed(arguments) if streams else arguments
         is_by_path, handler = isinstance(options.target, str), handler._for_call(kwargs)
@@ -189,13 +189,13 @@ class Request(Prepared):
         streams: bool = False,
     ) -> "Request":
         """For an attempt here and now, which needs the handler's code."""
-        options = Options.of(target)
+        options = Choices.of(target)
         if options.delay_s is not None or options.at_s is not None:
             raise UsageError(
                 "`delay` and `at` are for work that starts later", hint="use store.stage"
             )
         as_handler(options.target)
-        return cls.of(root, options, args, kwargs, thread, streams)
+        return cls.of(root, target, args, kwargs, thread, streams)
 
     def is_new_to(self, log: Log) -> bool:
         """Whether an existing thread lacks this work; raises if it holds other work."""

@@ -8,7 +8,7 @@ from blake3 import blake3
 
 from castore.runs.lifecycle import staging
 from castore.runs.lifecycle.staging import Request
-from castore.runs.options import Options
+from castore.runs.options import Choices
 from castore.runs.replay import execution, position, steps
 from castore.runs.replay.calls import Call, Spec
 from castore.runs.replay.run import Run
@@ -24,7 +24,7 @@ def round_of(run: Run) -> str:
 
 def spawn(target: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[str, str]:
     """Returns the child's name and path. Its slot fixes the name, so it is staged only once."""
-    scope, options = position.handler_scope("spawn()"), Options.of(target)
+    scope, options = position.handler_scope("spawn()"), Choices.of(target)
     run = scope.run
     handler, arguments = staging.bind(options.target, args, kwargs)
     if not isinstance(options.target, str):
