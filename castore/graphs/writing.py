@@ -1,6 +1,6 @@
 """Committing a graph's checkpoints, and its tasks' writes."""
 
-from collections.abc import Container, Iterable, Mapping, Sequence
+from collections.abc import Collection, Container, Iterable, Mapping, Sequence
 from typing import Any, TypeVar
 
 from castore.errors import Conflict
@@ -39,7 +39,7 @@ def put_node(
     record: Node,
     encoded: Mapping[str, Encoded],
     parent: Node | None,
-    inherited: Iterable[str] = (),
+    inherited: Collection[str] = (),
 ) -> None:
     """Commit a checkpoint with new values, and those of its parent under the `inherited` keys."""
     if record.rebuilt and record.parent and log.generation and not parent:
@@ -48,14 +48,14 @@ def put_node(
             hint="start the run again from a checkpoint that is kept",
         )
 
+    small = _small(root, encoded)
+
     def pack(packer: Packer) -> dict[str, Value]:
         values, hints = {}, None
         if parent:
             values = {key: reference(key, packer.reader.locate(parent, key)) for key in inherited}
         for key, each in encoded.items():
-            # A frame is never the same twice, and a small one is not worth a delta.
-            value = tiny(root, each, RAW_BYTES) if key in (FRAME, METADATA) else tiny(root, each)
-            if value is None:
+            if (value := small.get(key)) is None:
                 hints = _hints(packer.reader, parent) if hints is None else hints
                 base = packer.base(parent, key)
                 if key == _INPUT and parent and not base:  # it may be the state, sent back
@@ -77,7 +77,16 @@ def put_node(
             return status.unmarked(record)
         return _marked(record, state, lookup.write_records(log, "", record.id))
 
-    commit(root, log, decide, pack)
+    commit(root, log, decide, pack if inherited or len(small) < len(encoded) else small)
+
+
+def _small(root: Root, encoded: Mapping[str, Encoded]) -> dict[str, Value]:
+    """Those not worth a delta. A frame is never the same twice, so for it that is more."""
+    return {
+        key: value
+        for key, each in encoded.items()
+        if (value := tiny(root, each, RAW_BYTES) if key in (FRAME, METADATA) else tiny(root, each))
+    }
 
 
 def _is_late(record: Node, head: Node | None) -> bool:
@@ -90,10 +99,7 @@ def put_writes(
     root: Root, log: Log, record: Writes, encoded: Mapping[str, Encoded], linger_s: float = 0.0
 ) -> None:
     """Commit one task's writes, all or none. `encoded` is keyed `SLOT:CHANNEL`."""
-
-    record.values = small = {
-        key: value for key, each in encoded.items() if (value := tiny(root, each))
-    }
+    record.values = small = _small(root, encoded)
 
     def pack(packer: Packer) -> dict[str, Value]:
         record.values = {

@@ -1,6 +1,6 @@
 """Appending under the manifest's lock. Records that wait for it together share one sync.
 
-The first in the queue leads: it locks, decides for each in turn, writes all their lines at once,
+One of the queue leads: it locks, decides for each in turn, writes all their lines at once,
 and only then tells them. So nothing is acknowledged, or seen by a reader, before it is durable.
 """
 
@@ -59,8 +59,6 @@ class _Waiter:
         self.entry, self.context = entry, copy_context()  # which holds its writer's claims
         self.turn = threading.Lock()  # released when it has been served, or is to lead
         self.turn.acquire()
-        self.company = threading.Lock()  # released when another joins the queue behind it
-        self.company.acquire()
         self.served = False
         self.error: BaseException | None = None
 
@@ -163,15 +161,16 @@ def append(root: Root, log: Log, entry: Entry[Any]) -> None:
 
 
 def _queue_up(root: Root, log: Log, waiter: _Waiter) -> None:
+    """One that lingers leaves the lead to whoever comes next, which is awake already."""
     with log.queue_mutex:
+        linger_s = 0 if log.queue else waiter.entry.linger_s
         log.queue.append(waiter)
-        leads = len(log.queue) == 1
-        if len(log.queue) == 2 and log.queue[0].company.locked():
-            log.queue[0].company.release()
-    if not leads:
+        if not linger_s:
+            _offer_lead(log, waiter)
+    if not waiter.turn.acquire(timeout=linger_s or -1):
+        with log.queue_mutex:
+            _offer_lead(log, waiter)
         waiter.turn.acquire()
-    elif waiter.entry.linger_s:
-        waiter.company.acquire(timeout=waiter.entry.linger_s)
     if waiter.served:
         return
     group = [waiter]
@@ -182,10 +181,18 @@ def _queue_up(root: Root, log: Log, waiter: _Waiter) -> None:
     finally:
         with log.queue_mutex:
             for member in group:
+                log.queue.remove(member)
                 member.served = True
-                log.queue.popleft()
-            for other in [*group[1:], *([log.queue[0]] if log.queue else [])]:
-                other.turn.release()
+                member.turn.release()
+            log.has_leader = False
+            if log.queue:
+                _offer_lead(log, log.queue[0])
+
+
+def _offer_lead(log: Log, waiter: _Waiter) -> None:
+    if not log.has_leader and not waiter.served:
+        log.has_leader = True
+        waiter.turn.release()
 
 
 def _serve(root: Root, log: Log, waiters: list[_Waiter], *, waking: bool) -> None:

@@ -88,6 +88,7 @@ class Log:
         self.blobs_anchored = False
         self.memo: dict[object, Any] = {}  # indexes that upper layers derive from the records
         self.queue: deque[Any] = deque()  # of the commits that wait for the lock
+        self.has_leader = False  # whether one of them is to write for all
         self.queue_mutex = threading.Lock()
         self.mooring: Mooring | None = None  # for one that was opened as its thread's
         self._is_shared = False  # whether the file had several names when it was last locked

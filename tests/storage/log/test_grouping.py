@@ -11,7 +11,9 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 import castore
+from castore.schema.records import Pin
 from castore.storage import access
+from castore.storage.log.commit import commit
 from castore.system import fs
 from tests import faulty
 from tests.helpers import THOROUGH, damage, manifest, records, reopen, sweep, wait_for
@@ -58,6 +60,25 @@ def test_they_share_one_write_and_none_is_told_or_seen_before_it(disk):
     assert [each.op for each in together(store, *saves(store, range(1, 9)))] == [*range(2, 10)]
     assert writes == [(0, 1)]
     assert numbers(reopen(store)) == [*range(9)]
+
+
+def test_one_that_lingers_is_written_by_the_next_or_else_by_itself(disk):
+    store, writers = castore.Store("disk/store"), []
+    store.thread("t").save(state(0))
+    log = access.existing(store._root, "t", lambda log: log)
+    disk.before = lambda call, _: call == "pwrite" and writers.append(threading.get_ident())
+
+    def pin(name, linger_s):
+        commit(store._root, log, lambda _: Pin(name, 1), linger_s=linger_s)
+        return threading.get_ident()
+
+    with ThreadPoolExecutor(2) as pool:
+        first = pool.submit(pin, "first", 200)
+        wait_for(lambda: log.queue)
+        second = pool.submit(pin, "second", 200).result()
+        assert writers == [second] != [first.result()]
+        assert [pool.submit(pin, "alone", 0.001).result()] == writers[1:]
+    assert [each["name"] for each in records(store, "t")[-3:]] == ["first", "second", "alone"]
 
 
 def test_each_is_decided_after_those_before_it_and_a_refusal_is_its_own(store):
