@@ -32,6 +32,10 @@ class Sightings:
     def exists(self) -> bool:
         return self._incarnation is not None
 
+    def knows(self, log: Log | None) -> bool:
+        """Whether that manifest, however far it has been read, will do for `admits`."""
+        return log is not None and log.header.id == self._incarnation and not self._dead
+
     def look(self, log: Log | None) -> None:
         incarnation = log.header.id if log else None
         if self._incarnation not in (None, incarnation):

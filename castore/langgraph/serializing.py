@@ -55,7 +55,8 @@ def _steady(form: Any) -> Any:
 def dump_frame(
     serde: SerializerProtocol, checkpoint: Checkpoint, metadata: Mapping[str, Any]
 ) -> dict[str, Encoded]:
-    frame = {key: value for key, value in checkpoint.items() if key not in ("id", "channel_values")}
+    frame = dict(checkpoint)
+    del frame["id"], frame["channel_values"]
     return {
         lookup.FRAME: dump(serde, frame, "the checkpoint"),
         lookup.METADATA: dump(serde, metadata, "the checkpoint's metadata"),

@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Callable, Mapping, Sequence
+from operator import attrgetter
 from typing import Any, NamedTuple
 
 from langchain_core.runnables import RunnableConfig
@@ -20,7 +21,7 @@ from castore.langgraph.deletions import sightings
 from castore.runs.replay import position
 from castore.runs.replay.run import Parked
 from castore.schema.records import Node, Writes
-from castore.storage import access
+from castore.storage import access, layout
 from castore.storage.content.packing import RAW_BYTES, Encoded
 from castore.storage.content.reading import Reader
 from castore.storage.log.commit import Unborn
@@ -33,10 +34,12 @@ logger = logging.getLogger("castore.langgraph")
 
 
 _LINGER_S = 0.001
+_DATA = attrgetter("data")
 
 
 def _is_large(encoded: Mapping[str, Encoded]) -> bool:
-    return any(not isinstance(data, bytes) or len(data) > RAW_BYTES for _, data in encoded.values())
+    """A serializer gives each value as bytes, never in segments."""
+    return max(map(len, map(_DATA, encoded.values())), default=0) > RAW_BYTES
 
 
 def _require_whole() -> None:
@@ -151,7 +154,10 @@ class Writer(NamedTuple):
             with seen.turn:
                 if is_large or not seen.exists:
                     return access.using(self.root, name, admitted)
-        return access.using(self.root, name, admitted)
+        # A task's small writes plan nothing, so they join the queue with no look at the disk,
+        # which would let their checkpoint's thread overtake them.
+        known = None if own else self.root.logs.get(layout.impulse_of(name))
+        return access.using(self.root, name, admitted, known if seen.knows(known) else None)
 
     def prepare_writes(
         self, config: RunnableConfig, writes: Sequence[tuple[str, Any]], task: str, task_path: str

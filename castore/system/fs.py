@@ -39,6 +39,14 @@ def identity(found: os.stat_result | None) -> Identity | None:
     return (found.st_dev, found.st_ino) if found else None
 
 
+def is_as_known(path: str, size: int, known: Identity) -> bool:
+    """Whether `path` is that file's only name, and the file has that size."""
+    try:
+        return _EXTENT(os.stat(path)) == (size, 1, *known)
+    except OSError:
+        return False
+
+
 class _Descriptor:
     __slots__ = ("fd",)
     fd: int

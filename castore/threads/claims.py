@@ -59,12 +59,13 @@ class Lease:
         return self._files.get("lock", fs.CLOSED).fd >= 0
 
     def check(self, log: Log) -> None:
-        if self._identity != (log.header.id, log.state.epoch) or not self._is_in(log):
+        state = log.state
+        is_same = self._identity == (log.header.id, state.epoch)
+        if not (is_same and (log.folder is self._folder() or self._is_in(log))):
             raise Conflict(
                 f"this worker's claim on thread {log.name!r} was broken, so its write was refused",
                 hint="another worker may have the thread now; stop this one",
             )
-        state = log.state
         if self.attempt is not None and (state.attempt, state.status) != (self.attempt, "running"):
             raise Conflict(
                 f"thread {log.name!r} is {state.status} now, so this attempt may not go on",
@@ -73,10 +74,7 @@ class Lease:
 
     def _is_in(self, log: Log) -> bool:
         """False if a copy has been put in the folder's place: its lock file is another file."""
-        if (
-            log.folder is not self._folder()
-            and (file := self._files.get("lock", fs.CLOSED)).fd >= 0
-        ):
+        if (file := self._files.get("lock", fs.CLOSED)).fd >= 0:
             there = log.folder.stat(layout.claim(log.state.epoch))
             is_known = there or not log.folder.network  # NFS remembers a missing name
             if is_known and fs.identity(there) != fs.identity(file.stat()):

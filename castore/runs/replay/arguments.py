@@ -92,6 +92,8 @@ class Recorded:
 
 
 def _shown(text: bytes) -> str:
+    if len(text) <= _SHOWN_CHARS:
+        return text.decode(errors="ignore")
     return shorten(text[: 4 * _SHOWN_CHARS].decode(errors="ignore"), _SHOWN_CHARS)
 
 

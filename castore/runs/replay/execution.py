@@ -34,7 +34,8 @@ def run_sync(call: Call, work: Callable[[], Any]) -> Any:
         begun = _work(call, work, turn)
     finally:
         call.run.in_flight.pop(call.slot, None)
-        call.changes.leave()
+        if call.changes.arguments:
+            call.changes.leave()
         if place and begun is None:
             place.release()
         if turn:

@@ -226,7 +226,8 @@ def append_at_once(root: Root, log: Log, entry: Entry[Any]) -> bool:
     then = (partial(entry.landed, (log.header, record)),) if entry.landed else ()
     if not log.write_at_once(tip, data, after, then):
         return False
-    log.remember(record, after.end - record.at)
+    if entry.landed:  # a save, which the next one reads. A run holds its own records.
+        log.remember(record, after.end - record.at)
     entry.record = record
     if root.on_commit:
         root.on_commit(record)

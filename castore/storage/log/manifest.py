@@ -138,14 +138,10 @@ class Log:
 
     def is_current(self) -> bool:
         """Whether one call shows that nothing has been appended since it was last read."""
-        tip = self.tip
-        if self.folder.network or not tip.end or tip.seal or self.file.fd < 0:
+        tip, mooring = self.tip, self.mooring
+        if not (mooring and mooring.identity and tip.end) or tip.seal or self.file.fd < 0:
             return False
-        try:
-            found, in_place = self._look()
-        except OSError:
-            return False  # taking the lock will meet the error too
-        return in_place and found.st_size == tip.end and found.st_nlink > 0
+        return fs.is_as_known(mooring.path, tip.end, mooring.identity)
 
     def refresh(self) -> State:
         """Take in what others have appended."""

@@ -37,7 +37,7 @@ class Mooring:
     def __init__(self, folder: fs.Dir, entry: str, impulse: str) -> None:
         self._folder, self._entry = folder, entry
         self.path = f"{folder.top}/{layout.name_link(impulse)}/{entry}"
-        self.identity: fs.Identity | None = None
+        self.identity: fs.Identity | None = None  # stays so on a network mount
         self._store = self._store_now() if folder.network else None
 
     def _store_now(self) -> fs.Identity | None:
@@ -113,5 +113,5 @@ class Mooring:
             raise
         folder.sync()
         folder.unlink(spare)
-        self.identity = fs.identity(file.stat())
+        self.identity = None if folder.network else fs.identity(file.stat())
         return file
