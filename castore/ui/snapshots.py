@@ -36,6 +36,9 @@ class Snapshot(Generic[T]):
 
     def get(self, *, wait: bool = True) -> T | None:
         """None until the first is ready."""
+        if wait and self._cost_s < _QUICK_S and (earlier := self._taker):
+            earlier.join(2 * _QUICK_S)  # it began before this request, so it will not do
+            wait = not earlier.is_alive()
         with self._mutex:
             is_quick = self._cost_s < _QUICK_S
             is_rested = self.age_s > (1 + self._rest) * self._cost_s or self._expired > self._began

@@ -261,6 +261,23 @@ def test_a_slow_snapshot_holds_up_no_request(monkeypatch):
     assert (snapshot.get(), taken) == (3, [1, 2, 3])
 
 
+def test_on_a_small_store_a_request_never_gets_a_reading_that_began_before_it():
+    store, has_read, may_end = ["old"], threading.Event(), threading.Event()
+
+    def take():
+        seen = store[0]
+        has_read.set()
+        may_end.wait()
+        return seen
+
+    snapshot = snapshots.Snapshot(take, rest=1e12)
+    assert snapshot.get(wait=False) is None
+    has_read.wait()
+    store[0] = "new"
+    threading.Timer(0.05, may_end.set).start()
+    assert snapshot.get() == "new"
+
+
 @pytest.mark.slow
 def test_the_demo_leaves_something_of_every_kind(store, cli, visitor):
     assert rows(cli("demo", "--samples", "--json"))[0]["threads"] > 40
