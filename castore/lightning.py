@@ -81,9 +81,10 @@ class CheckpointIO(plugins.CheckpointIO):  # type: ignore[misc]
 
     def remove_checkpoint(self, path: PathLike) -> None:
         path, thread, prefix = self._place(path)
+        folder = fs.Dir(os.path.dirname(path))
         with suppress(FileNotFoundError):
-            os.unlink(path)
-            fs.Dir(os.path.dirname(path)).sync()
+            folder.unlink(os.path.basename(path))
+            folder.sync()
         self._drop(thread, prefix)
 
     def _drop(self, thread: Thread, prefix: str, but: str = "") -> None:

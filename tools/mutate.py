@@ -19,6 +19,13 @@ TESTS = [
     "tests/storage/test_simulation.py",
     "tests/storage/test_crashes.py::test_a_kill_at_every_call_then_the_same_change_again_then_a_power_cut",
 ]
+LIGHTNING = [
+    "-m",
+    "slow",
+    "-k",
+    "durable",
+    "tests/frameworks/test_lightning.py",
+]  # it needs PyTorch
 OTHERS = [
     ("castore/system/fs.py", "os.O_RDWR | os.O_DSYNC", "os.O_RDWR"),
     ("castore/storage/log/manifest.py", "log.file.lock(shared=self._shared)", "pass"),
@@ -52,7 +59,8 @@ def first_failure(path, source, thorough):
             shutil.copytree(REPO / folder, Path(copy, folder))
         shutil.copy(REPO / "pyproject.toml", copy)
         Path(copy, path).write_text(source)
-        command = [sys.executable, "-m", "pytest", "-xq", "--tb=no", "-rf", *TESTS]
+        tests = LIGHTNING if Path(path).stem == "lightning" else TESTS
+        command = [sys.executable, "-m", "pytest", "-xq", "--tb=no", "-rf", *tests]
         env = {"PYTHONPATH": copy, "THOROUGH": "1" * thorough}
         said = subprocess.run(
             command, cwd=copy, env=os.environ | env, capture_output=True, text=True

@@ -10,6 +10,8 @@ from pathlib import Path
 import pytest
 
 import castore
+from castore.system import fs
+from tests import faulty
 from tests.helpers import damage, python
 
 pytestmark = pytest.mark.slow
@@ -96,6 +98,22 @@ def test_a_path_leads_to_its_old_checkpoint_until_the_new_one_is_there(store, jo
     assert [each["n"] for each in store.threads()[0].history()] == [3]
     with pytest.raises(castore.NotFound, match="replaced or removed"):
         plugin.load_checkpoint("copy.ckpt")
+
+
+def test_a_paths_file_is_durable_before_the_checkpoint_it_stood_for_is_dropped(job, monkeypatch):
+    from castore.lightning import CheckpointIO
+
+    def durable():
+        return {path: content for path, _, content in disk.image() if path.endswith(".ckpt")}
+
+    os.mkdir("disk")
+    monkeypatch.setattr(fs, "os", disk := faulty.FaultyOS("disk"))
+    plugin = CheckpointIO("disk/store")
+    for n in (1, 2):
+        plugin.save_checkpoint({"n": n}, "disk/run/last.ckpt")
+        assert durable() == {"run/last.ckpt": Path("disk/run/last.ckpt").read_bytes()}
+    plugin.remove_checkpoint("disk/run/last.ckpt")
+    assert durable() == {}
 
 
 def test_lightnings_own_files_still_load_and_remote_paths_are_refused(store, job):

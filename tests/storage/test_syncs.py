@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 
 import castore
+from castore.heartbeat import presence
 from castore.system import fs
 from tests import faulty
 from tests.helpers import backup_running, damage, holds, sweep
@@ -206,3 +207,19 @@ def test_a_lost_thread_that_was_given_up_does_not_come_back(disk):
     store.thread("t").delete()
     faulty.write_image(disk.image(), "image")
     assert not castore.Store("image/store").thread("t").exists
+
+
+def test_a_label_that_was_taken_off_leaves_no_mark(disk):
+    store = castore.Store("disk/store")
+    store.thread("t").label(user="ann")
+    assert len(store.threads(labels={"user": "ann"})) == 1
+    disk.sync_everything()
+    store.thread("t").delete()
+    assert_all_is_durable(disk)
+
+
+def test_a_daemon_says_who_it_is_to_the_server_and_not_only_to_its_own_cache(disk):
+    store = castore.Store("disk/store")
+    with presence.present(store._root, ["orders/ship"], [], 1):
+        found = files(disk.image(disk.unsynced()))
+    assert [b"orders/ship" in found[path][1] for path in found if "/daemons/" in path] == [True]
