@@ -2,6 +2,7 @@
 
 import os
 import shutil
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -65,6 +66,13 @@ def cuts_during(disk, change):
         faulty.write_image(image, "image")
         yield Path("image/store")
         shutil.rmtree("image")
+
+
+def killed(disk, change, when):
+    disk.before = lambda call, _: when(call) and disk.kill()
+    with pytest.raises(faulty.Killed):
+        change()
+    disk.before, disk.dead = (lambda *_: None), False
 
 
 @pytest.mark.parametrize("name", CHANGES)
@@ -179,10 +187,8 @@ def test_leaving_a_snapshots_manifest_loses_nothing_wherever_it_is_cut(disk):
 
 def test_a_writer_does_not_lean_on_a_copy_that_a_killed_one_never_synced(disk):
     store, calls = in_a_snapshot(disk), []
-    disk.before = lambda call, _: disk.kill() if "rename" in calls else calls.append(call)
-    with pytest.raises(faulty.Killed):
-        store.thread("t").save({"n": 2})
-    disk.before, disk.dead = (lambda *_: None), False
+    save = partial(store.thread("t").save, {"n": 2})
+    killed(disk, save, lambda call: "rename" in calls or calls.append(call))
     castore.Store("disk/store").thread("t").save({"n": 3})
     faulty.write_image(disk.image(), "image")
     assert castore.Store("image/store").thread("t").load() == {"n": 3}
@@ -193,10 +199,22 @@ def test_a_cut_is_no_loss_in_a_store_that_has_no_marks_yet(disk):
     store._root.dir.remove("born")
     disk.sync_everything()
     for root in cuts_during(disk, lambda: (store.thread("t").save({}), store.beat())):
+        assert (root / "bonds/born/t.mark").exists() or not (root / "bonds/born/complete").exists()
         assert damage(castore.Store(root)) == []
     assert {"store/bonds/born/complete", "store/bonds/born/t.mark"} <= {
         path for path, _, _ in disk.image()
     }
+
+
+def test_no_mark_outlives_a_folder_that_its_killed_maker_never_synced(disk):
+    store = castore.Store("disk/store")
+    store._root.dir.remove("born")
+    disk.sync_everything()
+    made = Path("disk/store/bonds/checkpoints/00000001/t")
+    killed(disk, lambda: store.thread("t").save({}), lambda _: made.exists())
+    castore.Store("disk/store").beat()
+    durable = {path for path, _, _ in disk.image()}
+    assert {"store/bonds/born/t.mark", "store/bonds/checkpoints/00000001/t"} <= durable
 
 
 def test_a_lost_thread_that_was_given_up_does_not_come_back(disk):
@@ -209,13 +227,42 @@ def test_a_lost_thread_that_was_given_up_does_not_come_back(disk):
     assert not castore.Store("image/store").thread("t").exists
 
 
-def test_a_label_that_was_taken_off_leaves_no_mark(disk):
+def test_a_deleted_threads_marks_do_not_come_back(disk):
     store = castore.Store("disk/store")
     store.thread("t").label(user="ann")
     assert len(store.threads(labels={"user": "ann"})) == 1
     disk.sync_everything()
     store.thread("t").delete()
+    assert [path for path, _, _ in disk.image() if path.endswith(("/t", "/t.mark"))] == []
+
+
+def test_what_a_repair_has_set_aside_is_where_it_says(disk):
+    store = castore.Store("disk/store")
+    store._root.dir.write_new(f"objects/{'0' * 64}.zst", b"EVIDENCE")
+    disk.sync_everything()
+    store.verify(repair=True)
+    assert holds("disk/store/bonds/quarantine", "EVIDENCE")
     assert_all_is_durable(disk)
+
+
+def test_a_name_that_led_nowhere_goes_before_the_folder_that_says_why(disk):
+    store = castore.Store("disk/store")
+    store._root.dir.remove("born")
+    killed(disk, lambda: store.thread("t").save({}), lambda call: call == "rename")
+    disk.sync_everything()
+    for root in cuts_during(disk, castore.Store("disk/store").beat):
+        assert not castore.Store(root).thread("t").exists
+
+
+def test_a_name_does_not_follow_a_move_that_a_killed_beat_never_synced(bench):  # noqa: F811
+    test = bench("stall")
+    test.disk.sync_everything()
+    killed(
+        test.disk, test.change, lambda _: (test.top / "store/bonds/checkpoints/stalled/t").exists()
+    )
+    assert castore.Store(test.top / "store").thread("t").status == "stalled"
+    faulty.write_image(test.disk.image(), "image")
+    assert (Path("image/store/bonds/threads/t") / "manifest.jsonl").exists()
 
 
 def test_a_daemon_says_who_it_is_to_the_server_and_not_only_to_its_own_cache(disk):
