@@ -20,9 +20,10 @@ from watchdog.observers.polling import PollingObserverVFS
 from castore.storage import layout
 from castore.storage.root import Root
 
-Wake = Callable[..., object]  # with the impulse of a thread that has got a resolution file
+Wake = Callable[..., object]  # with the impulse of a thread that may have a resolution file
 
 _POLL_S = 0.2
+_STALLED = os.path.basename(layout.STALLED)
 
 
 class _Handler(FileSystemEventHandler):
@@ -35,6 +36,8 @@ class _Handler(FileSystemEventHandler):
             self._wake()
         elif name == layout.RESOLUTION and layout.is_impulse(os.path.basename(folder)):
             self._wake(os.path.basename(folder))
+        elif os.path.basename(folder) == _STALLED and layout.is_impulse(name):
+            self._wake(name)  # the file may have come before the folder's watch
 
 
 @contextmanager

@@ -4,6 +4,7 @@ import os
 import re
 import signal
 import socket
+import time
 import urllib.request
 from functools import partial
 
@@ -75,10 +76,12 @@ def test_two_daemons_start_no_entry_twice(store, daemon, count):
     assert not store.verify()
 
 
-def test_a_resolution_file_takes_effect_with_no_restart(store, daemon):
+@pytest.mark.parametrize("after_s", [0, 1])  # before the folder has a watch, and after
+def test_a_resolution_file_takes_effect_with_no_restart(store, daemon, after_s):
     child = daemon()
     thread = store.stage("bad", thread="t", retry=castore.Retry(attempts=2, delay=0.2))
     wait_for(lambda: "stalled" in str(folder(store, "t")))
+    time.sleep(after_s)
     (folder(store, "t") / "resolution").write_text("fixed by hand\n")
     finishes(thread)
     assert "WARNING thread 't' is failed: ZeroDivisionError" in "".join(notes(child.log))
