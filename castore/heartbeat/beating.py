@@ -42,7 +42,7 @@ class Heartbeat:
     ) -> None:
         self.root, self.agenda, self.tally = root, Agenda(root), Tally(root)
         crew = crew or Borrowed(root, Inline())
-        self.dispatcher = app and Dispatcher(root, self.agenda, app, crew, self.tally)
+        self.dispatcher = Dispatcher(root, self.agenda, app, crew, self.tally) if app else None
         hook = on_stall or (app.on_stall if app else None)
         self._notices = notices.Notices(root, hook, hooks or Inline()) if hook else None
         self.untidy: dict[str, None] = {}
