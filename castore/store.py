@@ -24,7 +24,7 @@ from castore.signatures import AsyncRun, Run, Stage, seen_as
 from castore.storage import config
 from castore.storage.root import Root
 from castore.thread import PathLike, Thread
-from castore.threads import labelling, listing
+from castore.threads import label_rules, listing
 from castore.threads.listing import Order, Page
 from castore.threads.query import Query, Statuses
 from castore.threads.ranking import Best
@@ -43,7 +43,7 @@ if TYPE_CHECKING:
     from castore.upkeep.pruning import Action
     from castore.views.health import Health
 
-Labels = Mapping[str, labelling.Text]
+Labels = Mapping[str, label_rules.Text]
 
 
 class Store:

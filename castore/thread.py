@@ -22,7 +22,17 @@ from castore.storage.log.manifest import Log
 from castore.storage.root import Root
 from castore.storage.tree import removal
 from castore.text import choices_hint
-from castore.threads import checkpoints, claims, files, forks, labelling, ranking, retention, saving
+from castore.threads import (
+    checkpoints,
+    claims,
+    files,
+    forks,
+    label_rules,
+    labelling,
+    ranking,
+    retention,
+    saving,
+)
 from castore.threads.claims import Claim
 from castore.threads.kind import newest_first
 from castore.training import background as later
@@ -90,9 +100,9 @@ class Thread:
     def labels(self) -> dict[str, str]:
         return self._if_any(lambda log: dict(log.state.labels), {})
 
-    def label(self, /, **labels: labelling.Text | None) -> None:
+    def label(self, /, **labels: label_rules.Text | None) -> None:
         """Set labels, by which `store.threads` finds it. None takes one away; others stay."""
-        changes = labelling.read_changes(labels)
+        changes = label_rules.read_changes(labels)
         later.wait(self._root, self.name)
         labelling.label(self._root, self.name, changes)
 

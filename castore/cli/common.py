@@ -9,7 +9,6 @@ from typing import TYPE_CHECKING, TypeVar
 import click
 
 from castore import units
-from castore.cli import typed
 from castore.errors import Error, Fatal, NotAStore, UsageError
 from castore.storage import access
 from castore.storage.log.manifest import Log
@@ -114,6 +113,8 @@ def split_pair(given: str, option: str) -> tuple[str, str]:
 
 
 def pairs(given: tuple[str, ...], option: str) -> Iterator[tuple[str, object]]:
+    from castore.cli import typed
+
     for key, text in (split_pair(each, option) for each in given):
         yield key, typed.guess(text, key)
 

@@ -31,7 +31,7 @@ from castore.storage.log.manifest import Log
 from castore.store import Store, folder_or_store
 from castore.system.offloading import offload
 from castore.thread import PathLike
-from castore.threads import forks, labelling, listing, retention
+from castore.threads import forks, label_rules, labelling, listing, retention
 from castore.threads.kind import Plan
 
 if TYPE_CHECKING:  # LangGraph 1.0 has none
@@ -63,7 +63,7 @@ class CastoreSaver(BaseCheckpointSaver[Any]):
         self._root = self.store._root
         self._keep_last = None if keep_last is None else positive(keep_last, "keep_last")
         keys = [labels] if isinstance(labels, str) else labels
-        self._labels = tuple(labelling.read(dict.fromkeys(keys, "")))
+        self._labels = tuple(label_rules.read(dict.fromkeys(keys, "")))
         if serde is not None:
             foreign.register(self._root.bonds, self.serde)
 

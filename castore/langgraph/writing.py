@@ -28,7 +28,7 @@ from castore.storage.log.commit import Unborn
 from castore.storage.log.manifest import Log
 from castore.storage.root import Root
 from castore.system import shelter
-from castore.threads import labelling, retention
+from castore.threads import label_rules, labelling, retention
 
 logger = logging.getLogger("castore.langgraph")
 
@@ -58,7 +58,7 @@ class Writer(NamedTuple):
         found = {
             key: place.get(key) for place in places if place for key in self.labels if key in place
         }
-        return labelling.read({key: value for key, value in found.items() if value is not None})
+        return label_rules.read({key: value for key, value in found.items() if value is not None})
 
     def prepare_put(
         self,

@@ -10,7 +10,7 @@ from castore.errors import UsageError
 from castore.runs import limits
 from castore.runs.limits import Limit
 from castore.schema.records import Quota
-from castore.threads import labelling
+from castore.threads import label_rules
 
 
 @dataclass(frozen=True)
@@ -51,7 +51,7 @@ def options(
     timeout: units.Duration | None = None,
     limit: Limit | None = None,
     detached: bool | None = None,
-    labels: Mapping[str, labelling.Text] | None = None,
+    labels: Mapping[str, label_rules.Text] | None = None,
 ) -> Options:
     """A handler or its path, with options for `stage`, `spawn`, `schedule` or `run`.
 
@@ -80,7 +80,7 @@ def options(
         timeout_s=read_timeout(timeout) or found.timeout_s,
         quota=limits.quota_of(limit) or found.quota,
         detached=found.detached if detached is None else bool(detached),
-        labels=found.labels | ({} if labels is None else labelling.read(labels)),
+        labels=found.labels | ({} if labels is None else label_rules.read(labels)),
     )
     return Options(found)
 

@@ -26,7 +26,8 @@ NEW = os.O_RDWR | os.O_CREAT | os.O_EXCL
 
 _FULL_SYNC: int | None = getattr(fcntl, "F_FULLFSYNC", None)  # macOS: fsync stops at the drive
 _PROBE = ".probe"
-_FD, _EXTENT = attrgetter("fd"), attrgetter("st_size", "st_nlink", "st_dev", "st_ino")
+_FD = attrgetter("_descriptor.fd")
+_EXTENT = attrgetter("st_size", "st_nlink", "st_dev", "st_ino")
 _open_files: dict[int, "weakref.ref[File]"] = {}
 spare: list[Callable[[], object]] = []  # each closes descriptors that are open only as a cache
 
@@ -59,7 +60,7 @@ class File:
     if TYPE_CHECKING:
         fd: int  # -1 once it is closed
     else:
-        fd = property(attrgetter("_descriptor.fd"))
+        fd = property(_FD)
 
     def __init__(self, fd: int) -> None:
         self._descriptor = descriptor = _Descriptor()

@@ -12,7 +12,7 @@ from castore.storage import layout
 from castore.storage.log.manifest import Log
 from castore.storage.root import Root
 from castore.text import choices_hint
-from castore.threads import claims, labelling
+from castore.threads import claims, label_rules
 from castore.threads.catalog import Row
 
 Statuses = str | Iterable[str] | None
@@ -42,7 +42,7 @@ class Query:
         status: Statuses = None,
         match: str | None = None,
         prefix: str | None = None,
-        labels: Mapping[str, labelling.Text] | None = None,
+        labels: Mapping[str, label_rules.Text] | None = None,
         path: str | None = None,
         cause: str | None = None,
     ) -> "Query":
@@ -50,7 +50,7 @@ class Query:
             if not isinstance(text, str | None):
                 raise UsageError(f"{what} is {text!r:.60}", hint="pass text")
         wanted = None if status is None else frozenset(statuses(status))
-        wanted_labels = {} if labels is None else labelling.read(labels)
+        wanted_labels = {} if labels is None else label_rules.read(labels)
         return cls(wanted, match, prefix or "", wanted_labels, path, cause or "")
 
     def __bool__(self) -> bool:
