@@ -15,6 +15,7 @@ from castore.storage.root import Root
 from castore.system import host, shelter
 from castore.text import storable
 from castore.threads import claims, family
+from castore.threads.breaking import seize
 from castore.threads.claims import Lease
 from castore.units import show_duration
 
@@ -59,8 +60,11 @@ def oust(root: Root, attempt: int, cause: BaseException, log: Log) -> None:
         is_same = (log.state.status, log.state.attempt) == ("running", attempt)
         return r.Break(log.state.epoch + 1, by=host.worker(), why="a timeout") if is_same else None
 
-    if commit(root, log, decide):
-        reap(root, log, cause)
+    def fail(lease: Lease) -> None:
+        if lease.is_current(log):
+            outcomes.record_death(root, log, cause)
+
+    seize(root, log, decide, fail)
 
 
 def has_failed_too_long(root: Root, state: r.State, now: float) -> bool:

@@ -42,7 +42,7 @@ class Lease:
             self.take_unseen(log)
 
     def take_unseen(self, log: Log) -> None:
-        """For a thread that nobody else can see yet."""
+        """For a thread that nobody else can see yet, or whose manifest the caller has locked."""
         self.release()
         self.attempt, self._identity = None, (log.header.id, log.state.epoch)
         file = log.folder.open(layout.claim(log.state.epoch), fs.UPDATE | fs.CREATE)
@@ -57,6 +57,10 @@ class Lease:
     @property
     def active(self) -> bool:
         return self._files.get("lock", fs.CLOSED).fd >= 0
+
+    def is_current(self, log: Log) -> bool:
+        """Whether it is held, and has not been broken."""
+        return self.active and self._identity == (log.header.id, log.state.epoch)
 
     def check(self, log: Log) -> None:
         state = log.state

@@ -20,6 +20,8 @@ from castore.storage.root import Root
 from castore.system import clock, host
 from castore.text import choices_hint, command, quoted, storable
 from castore.threads import claims, family
+from castore.threads.breaking import seize
+from castore.threads.claims import Lease
 from castore.values import decoding, encoding, equality
 from castore.views import diagnosis
 
@@ -164,13 +166,11 @@ def retry(
     """Make a run due now, with a full set of attempts. `step` is forgotten, and so runs again."""
     _require_idle_run(log, "retry", breaking=break_claim)
     forget = list(_slots(root, log, step)) if step is not None else []
-    if break_claim:
-        _commit(root, log, {}, lambda log: _signed(r.Break(log.state.epoch + 1), by, why))
-        if not log.state.job:
-            return None
 
-    def decide(log: Log) -> r.Retried:
-        _require_idle_run(log, "retry")
+    def decide(lease: Lease | None, log: Log) -> r.Retried | None:
+        if lease and not log.state.job:
+            return None
+        _require_idle_run(log, "retry", breaking=bool(lease and lease.is_current(log)))
         for slot in () if break_claim or forget else log.state.unsettled:
             settle = command("resolve", log.name, f"--step {quoted(slot)}", "--value JSON")
             raise UsageError(
@@ -179,8 +179,14 @@ def retry(
             )
         return status.mark(_signed(r.Retried(forget), by, why), log.state, "retry")
 
-    _commit(root, log, {}, decide)
-    return next(iter(forget), None)
+    def oust(log: Log) -> r.Break:
+        return _signed(r.Break(log.state.epoch + 1), by, why)
+
+    if break_claim:
+        seize(root, log, oust, lambda lease: commit(root, log, partial(decide, lease)))
+    else:
+        _commit(root, log, {}, partial(decide, None))
+    return next(iter(forget), None) if log.state.job else None
 
 
 def resolve(
