@@ -78,7 +78,8 @@ async def _drive(attempt: Attempt) -> None:
             )
         except BaseException as error:
             attempt.error = error
-            run.has_failed = not (attempt.scope.parked or run.waiting or run.paused or run.unwound)
+            run.has_parked = bool(attempt.scope.parked or run.waiting or run.paused)
+            run.has_failed = not (run.has_parked or run.unwound)
             run.is_interrupted(error)
         run.has_ended = not run.unwound  # its other tasks may still have cleaning up to do
 

@@ -10,6 +10,7 @@ from typing import Any
 from castore.runs.replay import bounds, changes, position
 from castore.runs.replay.arguments import LARGE_BYTES
 from castore.runs.replay.calls import Call
+from castore.runs.replay.run import Parked
 from castore.runs.replay.turnstile import Ticket, Turnstile
 from castore.schema import records as r
 from castore.system.offloading import offload, to_the_end
@@ -77,7 +78,7 @@ async def _wait(
             turnstile = Turnstile.of(call.run)
             if turnstile.is_sparing and not (call.run.fatal or call.run.is_interrupted()):
                 continue
-            if turnstile.parking and not call.run.is_interrupted():
+            if turnstile.parking.is_under_way and not call.run.is_interrupted():
                 raise  # the work may end by itself, and be recorded
             cancel = error
             on_cancel(error)
@@ -138,6 +139,8 @@ class _Live:
         call.task.add_done_callback(self._end, context=inside)
         cancel = await _wait(call, self._ticket, self._drop)
         if self._trouble is not None:
+            if isinstance(self._trouble, Parked):  # it reaches the handler only now
+                self._turnstile.parking.until_still()
             raise cancel or self._trouble
         return cancel
 

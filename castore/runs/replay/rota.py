@@ -233,8 +233,8 @@ def _hold_floor(leave: Callable[[], Any]) -> None:
 
 def park_from_thread(turnstile: "Turnstile") -> None:
     """A gate has parked in this thread. Its task learns of that once the thread has unwound."""
-    end = partial(_post, turnstile, turnstile.end_parking)
-    _post(turnstile, turnstile.begin_parking)
+    end = partial(_post, turnstile, turnstile.parking.end)
+    _post(turnstile, turnstile.parking.begin)
     if not _after_this_job(end):
         end()
 

@@ -82,7 +82,7 @@ class Run(History):
         self.was_preempted = False
         self.cut_short: set[str] = set()  # the slots of steps that may have stopped early
         self.has_ended = False  # the handler has; calls that were made before may still finish
-        self.has_failed = False
+        self.has_failed = self.has_parked = False  # how it ended
         self.closed = False
         self.fatal: BaseException | None = None
         self.fatal_slot = ""
@@ -254,6 +254,8 @@ class Run(History):
 
     def go_live(self, *, is_late: bool = False) -> None:
         """Call this before doing or recording anything new. `is_late`: the handler has ended."""
+        if is_late and self.has_parked and not self.closed:
+            raise Parked
         if self.closed or is_late:
             raise Conflict(
                 f"a step of thread {self.name!r} was called after its attempt had ended",

@@ -52,7 +52,7 @@ class Scope:
             any(caller in (self.owner, each) for each in self.parked)
             or any(not isinstance(error, Exception) for error in run.handling())
         ):
-            raise Parked  # a `finally` block: its steps wait for the run to come back
+            raise self._unwind(caller)  # a `finally` block: its steps wait for the next attempt
         if not isinstance(caller, threading.Thread):
             run.tasks.add(caller)
         return caller
@@ -143,9 +143,11 @@ class Scope:
 
     def park(self, caller: "Caller") -> Parked:
         self.parked.append(caller)
+        return self._unwind(caller)
+
+    def _unwind(self, caller: "Caller") -> Parked:
         if turnstile := self.run.turnstiles.get(position.running_loop()):
-            turnstile.begin_parking()
-            turnstile.end_parking()
+            turnstile.parking.until_still()
         elif caller is not self.owner:
             for turnstile in list(self.run.turnstiles.values()):
                 rota.park_from_thread(turnstile)

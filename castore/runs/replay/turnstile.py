@@ -20,6 +20,7 @@ from contextvars import Context
 from typing import Any, NamedTuple
 
 from castore.runs.replay import position, timers
+from castore.runs.replay.parking import Parking
 from castore.runs.replay.rota import patience_for
 from castore.runs.replay.run import Run
 from castore.runs.replay.timers import Timer, Timers
@@ -84,7 +85,7 @@ class Turnstile:
         self._ticks, self._is_ticking = 0, False
         self._patience: asyncio.TimerHandle | None = None
         self._is_patient = self._has_same_timers = True
-        self.parking = 0
+        self.parking = Parking(self.when_still, self._is_handlers_context)
         self.is_sparing = self.is_closed = False
         self.calls = 0  # that tasks are waiting for
         self.kick()
@@ -143,14 +144,6 @@ class Turnstile:
         self._when_still.append(callback)
         self.kick()
 
-    def begin_parking(self) -> None:
-        """From now on, a cancel is only a task group unwinding for a gate."""
-        self.parking += 1
-
-    def end_parking(self) -> None:
-        """That lasts until the handler is still."""
-        self.when_still(lambda: setattr(self, "parking", self.parking - 1))
-
     def spare(self, _: object) -> None:
         """A task that unwinds has ended. The cancels that its group has just sent are void."""
         self.is_sparing = True
@@ -188,7 +181,10 @@ class Turnstile:
             self.loop.call_soon(self._tick, context=self._context)
 
     def _is_handlers(self, handle: Any) -> bool:
-        here = handle._context.get(position.current)
+        return self._is_handlers_context(handle._context)
+
+    def _is_handlers_context(self, context: Context) -> bool:
+        here = context.get(position.current)
         return here is not None and here.step is None and here.scope.run is self._run
 
     def _came_due(self, timer: Timer) -> None:
@@ -199,6 +195,8 @@ class Turnstile:
 
     def _tick(self) -> None:
         self._is_ticking = False
+        if self.parking.is_under_way:
+            self.parking.look(is_blind=bool(self._floor))
         if self._floor:
             return
         self._ticks += 1
