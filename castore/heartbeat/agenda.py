@@ -8,7 +8,8 @@ from castore.runs.lifecycle import resolutions
 from castore.schema import records as r
 from castore.storage import access, layout
 from castore.storage.layout import Place
-from castore.storage.log.manifest import Log, damaged
+from castore.storage.log.manifest import Log
+from castore.storage.log.past import damaged
 from castore.storage.root import Root
 from castore.storage.tree import duplicates, placement, survey
 from castore.system import shelter

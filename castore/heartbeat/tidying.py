@@ -13,7 +13,8 @@ from castore.schema import records as r
 from castore.storage import access, layout
 from castore.storage.config import Config
 from castore.storage.layout import Place
-from castore.storage.log.manifest import Log, damaged
+from castore.storage.log.manifest import Log
+from castore.storage.log.past import damaged
 from castore.storage.root import Root
 from castore.storage.tree import names, placement, survey, sweeping
 from castore.system import clock

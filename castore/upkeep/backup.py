@@ -12,7 +12,8 @@ from castore.storage import access, config, label_index, layout
 from castore.storage.content.reading import Reader, Stored
 from castore.storage.content.scratch import Scratch
 from castore.storage.layout import Place
-from castore.storage.log.manifest import Log, damaged
+from castore.storage.log.manifest import Log
+from castore.storage.log.past import damaged
 from castore.storage.root import Root
 from castore.storage.tree import creation, duplicates, names, placement, removal, survey, sweeping
 from castore.storage.tree.counter import counter, highest_in_use, parse

@@ -11,7 +11,8 @@ from blake3 import blake3
 from castore.storage import layout
 from castore.storage.cache import Cache
 from castore.storage.content.chunking import Buffer
-from castore.storage.log.manifest import Log, damaged
+from castore.storage.log.manifest import Log
+from castore.storage.log.past import damaged
 from castore.storage.root import Root
 from castore.system import fs
 

@@ -8,7 +8,7 @@ from castore.errors import Damaged
 from castore.schema.records import Header, State
 from castore.storage import births, layout
 from castore.storage.layout import Place
-from castore.storage.log.manifest import damaged
+from castore.storage.log.past import damaged
 from castore.storage.root import Root
 from castore.storage.tree import duplicates, survey
 from castore.text import command

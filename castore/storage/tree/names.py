@@ -6,7 +6,8 @@ from contextlib import suppress
 from castore.errors import Damaged
 from castore.storage import births, layout
 from castore.storage.layout import Place
-from castore.storage.log.manifest import Log, Moved, damaged
+from castore.storage.log.manifest import Log, Moved
+from castore.storage.log.past import damaged
 from castore.storage.root import Root
 from castore.storage.tree import duplicates, losses, survey
 from castore.system import fs, locks, shelter
