@@ -2,7 +2,6 @@
 
 import ast
 import copy
-import dataclasses
 import inspect
 import os
 import re
@@ -49,6 +48,15 @@ def signature(function):
     return str(found.replace(parameters=bare, return_annotation=found.empty))
 
 
+def attributes(cls):
+    """Those that it declares, or that its own methods set on an instance."""
+    yield from (name for name in inspect.get_annotations(cls) if name[0] != "_")
+    for node in ast.walk(ast.parse(inspect.getsource(cls))):
+        match node:
+            case ast.Attribute(ast.Name("self"), name, ast.Store()) if name[0] != "_":
+                yield name
+
+
 def names():
     for module in (castore, castore.langgraph, castore.pydantic_ai, castore.testing):
         for name in module.__all__:
@@ -65,9 +73,7 @@ def names():
             )
             if module is castore.pydantic_ai:
                 continue  # its members are for Pydantic AI to call, and change with it
-            for field in dataclasses.fields(thing) if dataclasses.is_dataclass(thing) else ():
-                if field.name[0] != "_":
-                    yield f"{title}.{field.name}"
+            yield from (f"{title}.{key}" for key in attributes(thing))
             for key, member in vars(thing).items():
                 if key[0] != "_" and (inspect.isfunction(member) or isinstance(member, property)):
                     yield f"{title}.{key}" + (
