@@ -69,3 +69,23 @@ def test_an_entry_that_is_not_ready_uses_none_of_the_rate(store):
     for name, is_ready in [("no", False), ("yes", True), ("later", True)]:
         store.stage(job, is_ready, thread=name)
     assert store.beat([job]).started == ["yes"]
+
+
+def test_a_sibling_that_ends_just_after_a_refusal_does_not_park_the_run(store, monkeypatch):
+    refusals, take = [], limits.Place.take
+    enough, ended = Event(), Event()
+
+    def slow_to_answer(place):
+        if wait_s := take(place):
+            refusals.append(wait_s)
+            if len(refusals) == 3:
+                enough.set()
+                ended.wait()
+        return wait_s
+
+    monkeypatch.setattr(limits.Place, "take", slow_to_answer)
+    call = castore.step(limit=Limit("v", concurrency=1))(lambda _: enough.wait())
+    by_beat(
+        store, castore.handler("job")(lambda: castore.map(lambda n: (call(n), ended.set()), [0, 1]))
+    )
+    assert (store.thread("t").status, len(records(store, "t", "attempt"))) == ("done", 1)

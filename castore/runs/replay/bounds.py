@@ -20,7 +20,7 @@ def place_for(call: Call) -> Place | None:
     return Place(run.root, quota, run.place) if quota and run.lease else None
 
 
-def try_for(call: Call, place: Place, waited_s: float) -> float:
+def try_for(call: Call, place: Place) -> float:
     """Zero once the step may start; else how long to wait. Parks rather than waste a worker."""
     run = call.run
     run.with_log(lambda log: log.refresh())
@@ -28,20 +28,25 @@ def try_for(call: Call, place: Place, waited_s: float) -> float:
     if stops or run.is_overdue or (run.state.unwind and call.is_cancellable):
         call.is_queueing = False
         return 0.0  # `start` turns it away
+    was_working = _is_another_working(call)  # it may have the place, and end before the next look
     call.is_queueing = bool(wait_s := place.take())
-    is_brief = waited_s + wait_s <= limits.POLL_S + _REPLAY_S * len(run.recorded)
-    is_working = any(not other.is_queueing for other in list(run.in_flight.values()))
+    is_working = was_working or _is_another_working(call)
+    is_brief = call.idle_s + wait_s <= limits.POLL_S + _REPLAY_S * len(run.recorded)
     if not wait_s or is_brief or is_working or run.waits_in_place:
-        return wait_s and min(max(wait_s, 0.0001), 0.25)
+        wait_s = wait_s and min(max(wait_s, 0.0001), 0.25)
+        call.idle_s = call.idle_s + wait_s if wait_s and not is_working else 0.0
+        return wait_s
     run.paused, run.blocked_by = True, place.quota
     raise call.scope.park(call.caller)
 
 
+def _is_another_working(call: Call) -> bool:
+    return any(not (each is call or each.is_queueing) for each in list(call.run.in_flight.values()))
+
+
 def wait_for(call: Call, place: Place) -> None:
-    waited_s = 0.0
-    while wait_s := try_for(call, place, waited_s):
+    while wait_s := try_for(call, place):
         clock.sleep(wait_s)
-        waited_s += wait_s
 
 
 async def await_for(call: Call, place: Place) -> None:
@@ -49,15 +54,11 @@ async def await_for(call: Call, place: Place) -> None:
 
     from castore.system.offloading import to_the_end
 
-    waited_s, queue = (
-        0.0,
-        call.run.queues.setdefault((asyncio.get_running_loop(), place.quota), asyncio.Lock()),
-    )
+    queue = call.run.queues.setdefault((asyncio.get_running_loop(), place.quota), asyncio.Lock())
     call.is_queueing = True
     async with queue:  # so that only the first of many asks the disk
-        while wait_s := await to_the_end(try_for, call, place, waited_s):
+        while wait_s := await to_the_end(try_for, call, place):
             await asyncio.sleep(wait_s)
-            waited_s += wait_s
 
 
 def _timed_out(call: Call) -> Exception:

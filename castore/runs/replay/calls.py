@@ -72,6 +72,7 @@ class Call:
     task: "Task[None] | None" = None  # that does an async call's work
     place: Place | None = None  # in its limit
     is_queueing = False  # for that
+    idle_s = 0.0  # how long it has queued since any other step was at work
     span: StepSpan | None = None
     _unrecorded: dict[str, Encoded] | None = None
     _cached_as = ""
