@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 
 import castore
+from castore.system import clock
 from tests.helpers import needs, records, wait_for
 from tests.ui.conftest import ATTACK, at, run
 
@@ -140,6 +141,8 @@ def test_the_keyboard_is_enough_and_updates_disturb_nothing(store, page):
     for key in ("ArrowDown", "j", "x"):
         page.keyboard.press(key)
     run(store, "a-3")
+    made = clock.now()
+    wait_for(lambda: clock.now() > made)  # within one millisecond, the newer thread comes first
     threads[0].send("late")
     expect(page.locator("tbody .name")).to_have_text(["a-1", "a-3", "a-2"])
     expect(page.locator("#row-a-1 .name")).to_be_focused()
