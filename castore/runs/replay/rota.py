@@ -9,16 +9,15 @@ The workers of a map take turns by a `Rota`. A thread that an async handler has 
 """
 
 import heapq
-import sys
 import threading
 import time
-import traceback
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from contextvars import Context
 from functools import partial
 from typing import TYPE_CHECKING, Any, Protocol
 
+from castore.runs.replay import pools, position
 from castore.schema import records as r
 
 if TYPE_CHECKING:
@@ -228,38 +227,26 @@ class _AtTurnstile:
 def _hold_floor(leave: Callable[[], Any]) -> None:
     """Until this thread's next step, or until its pool has handed over what the thread gave."""
     _mine.leave_floor = leave
-    _after_this_job(leave)
+    pools.at_handover(leave)
 
 
 def park_from_thread(turnstile: "Turnstile") -> None:
-    """A gate has parked in this thread. Its task learns of that once the thread has unwound."""
-    end = partial(_post, turnstile, turnstile.parking.end)
-    _post(turnstile, turnstile.parking.begin)
-    if not _after_this_job(end):
-        end()
+    """A gate has parked in this thread. Its task learns of that once the thread has unwound.
+
+    The unwinding may take long, and a cancel that comes meanwhile is the handler's own.
+    """
+
+    def tell(news: Callable[[], None]) -> None:
+        news() if position.running_loop() is turnstile.loop else _post(turnstile, news)
+
+    begin, end = partial(tell, turnstile.parking.begin), partial(tell, turnstile.parking.end)
+    pools.at_handover(end, before=begin)
+    begin()  # for any other pool, and for a job that ends before its task waits for it
+    end()
 
 
 def _post(turnstile: "Turnstile", callback: Callable[..., object], *args: object) -> bool:
     with suppress(RuntimeError):  # the loop has been closed
         turnstile.loop.call_soon_threadsafe(callback, *args, context=Context())
         return True
-    return False
-
-
-def _after_this_job(then: Callable[[], object]) -> bool:
-    """False if this thread is not of a pool that shows when that is."""
-    frames = [frame for frame, _ in traceback.walk_stack(sys._getframe())]
-    for frame in frames[-4:]:  # the pools of the standard library and of AnyIO
-        if frame.f_code.co_name == "run":
-            names = frame.f_locals
-            future: Any = names.get("future") or getattr(names.get("self"), "future", None)
-            if hasattr(future, "get_loop"):
-                with suppress(RuntimeError):
-                    future.get_loop().call_soon_threadsafe(
-                        future.add_done_callback, lambda _: then(), context=Context()
-                    )
-                return True
-            if hasattr(future, "add_done_callback"):
-                future.add_done_callback(lambda _: then())
-                return True
     return False

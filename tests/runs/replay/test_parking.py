@@ -2,8 +2,10 @@
 
 import asyncio
 import contextlib
+import threading
 import time
 
+import anyio.to_thread
 import pytest
 
 import castore
@@ -64,9 +66,22 @@ async def sync_step():
     castore.step(name="sync")(lambda: None)()
 
 
-async def gate_in_a_thread():
+POOLS = {"asyncio": asyncio.to_thread, "AnyIO": anyio.to_thread.run_sync}
+
+
+async def gate_in_a_thread(pool="asyncio", close=lambda: None):
+    def ask():
+        try:
+            castore.ask("ok")
+        finally:
+            close()
+
     await quick()
-    await asyncio.to_thread(castore.ask, "ok")
+    await POOLS[pool](ask)
+
+
+def nap():
+    time.sleep(0.05)
 
 
 async def cancels_by_hand():
@@ -89,6 +104,10 @@ SHAPES = {
     "a late sync step": lambda: asyncio.gather(gate(), group(pay(), late(sync_step))),
     "the gate's task closes slowly": lambda: group(pay(), slowly(gate())),
     "its thread's task does": lambda: group(pay(), slowly(gate_in_a_thread())),
+    "its thread does": lambda: group(pay(), gate_in_a_thread(close=nap)),
+    "its AnyIO thread does": lambda: group(pay(), gate_in_a_thread("AnyIO", nap)),
+    "its thread and its task do": lambda: group(pay(), slowly(gate_in_a_thread(close=nap))),
+    "those of AnyIO do": lambda: group(pay(), slowly(gate_in_a_thread("AnyIO", nap))),
     "its parent does": lambda: group(pay(), slowly(group(gate()))),
     "its sibling does": lambda: group(gate(), closes_inside_the_group()),
     "by hand": cancels_by_hand,
@@ -164,3 +183,32 @@ def test_a_timeout_still_cancels_while_another_task_unwinds(store):
     store.run(job, thread="t")
     dropped = [each["name"] for each in records(store, "t", "step") if each.get("dropped")]
     assert dropped == ["endless"]
+
+
+@pytest.mark.parametrize("pool", POOLS)
+def test_a_timeout_still_cancels_while_a_thread_unwinds(store, pool):
+    is_closing, has_timed_out = threading.Event(), threading.Event()
+
+    def close():
+        is_closing.set()
+        assert has_timed_out.wait(30)
+
+    @castore.step
+    async def long():
+        await asyncio.sleep(30)
+
+    async def impatient():
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(None) as limit:
+                task = asyncio.ensure_future(long())
+                await asyncio.to_thread(is_closing.wait)
+                limit.reschedule(asyncio.get_running_loop().time() + 0.1)
+                await task
+        has_timed_out.set()
+
+    async def job():
+        await asyncio.gather(impatient(), gate_in_a_thread(pool, close))
+
+    with pytest.raises(castore.Waiting):
+        store.run(job, thread="t")
+    assert [each["name"] for each in records(store, "t", "step") if each.get("dropped")] == ["long"]
