@@ -1,14 +1,48 @@
-"""The moment when a thread pool hands over what its thread's job has given.
+"""When a thread pool hands over what a job has given, and whether anyone waits for that yet.
 
 No pool tells a job which future is its own, so that is read from the pool's frames on the stack.
 """
 
 import sys
+import time
 import traceback
 from collections.abc import Callable
 from contextlib import suppress
 from contextvars import Context
 from typing import Any
+
+_PYTHONS, _ANYIOS = "concurrent.futures.thread", "anyio._backends._asyncio"
+_PATIENCE_S = 1.0
+
+
+class Jobs:
+    """The jobs of Python's own pools in which an attempt's steps are replayed.
+
+    A replayed step takes no time, and `as_completed` has no order for jobs that are done before it
+    is called. So such a step first waits until the handler waits for one of them.
+    """
+
+    def __init__(self) -> None:
+        self._futures: set[Any] = set()
+        self._patience_s = _PATIENCE_S
+
+    def wait_until_wanted(self, at_most_s: float) -> None:
+        """Each wait in vain halves the next."""
+        future, find_pool = _pythons_future(), _local(_PYTHONS, "executor_reference")
+        if future is None or find_pool is None or future in self._futures:
+            return
+        self._futures.add(future)
+        pool, patience_s = find_pool(), self._patience_s
+        deadline = time.monotonic() + min(at_most_s, patience_s)
+        while pool and not (pool._shutdown or future._done_callbacks or self._is_any_awaited()):
+            if time.monotonic() >= deadline:
+                self._patience_s = patience_s / 2
+                break
+            time.sleep(0.001)
+        future.add_done_callback(self._futures.discard)
+
+    def _is_any_awaited(self) -> bool:
+        return any(each._waiters or each._condition._waiters for each in self._futures.copy())
 
 
 def at_handover(after: Callable[[], object], before: Callable[[], object] = bool) -> None:
@@ -17,13 +51,21 @@ def at_handover(after: Callable[[], object], before: Callable[[], object] = bool
     `before` comes ahead of anything that the job's outcome makes a task schedule, and `after` once
     the task has been told. They are called in this thread or on that task's loop.
     """
+    if future := _pythons_future():
+        _in_thread(future, before, after)
+    elif future := _local(_ANYIOS, "future"):
+        _on_loop(future, before, after)
+
+
+def _pythons_future() -> Any:
+    return getattr(_local(_PYTHONS, "self"), "future", None)
+
+
+def _local(module: str, name: str) -> Any:
+    """From the innermost of that module's frames that has it, on this thread's stack."""
     for frame, _ in traceback.walk_stack(sys._getframe()):
-        module = frame.f_globals.get("__name__")
-        if module == "concurrent.futures.thread":
-            if future := getattr(frame.f_locals.get("self"), "future", None):
-                return _in_thread(future, before, after)
-        elif module == "anyio._backends._asyncio" and (future := frame.f_locals.get("future")):
-            return _on_loop(future, before, after)
+        if frame.f_globals.get("__name__") == module and name in frame.f_locals:
+            return frame.f_locals[name]
     return None
 
 

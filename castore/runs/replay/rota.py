@@ -80,6 +80,7 @@ class Rota:
         self._floor: object = None
         self._floor_s, self._floor_until = _FLOOR_S, 0.0
         self._worker_s, self.blocked_loop_s = _WORKER_S, _BLOCKED_LOOP_S
+        self.jobs = pools.Jobs()
 
     def hire(self, count: int) -> "list[Worker]":
         """They count as busy from now, so that none is overtaken before it has started."""
@@ -176,6 +177,8 @@ class _OnRota:
     def wait(self) -> None:
         call, rota, worker = self._call, self._rota, self._worker
         if (record := call.recorded) and record.turn:
+            if not worker:
+                rota.jobs.wait_until_wanted(patience_for(record))
             self._called = rota.join_queue(lambda: record.turn)[1]
         if self._called is None:
             return

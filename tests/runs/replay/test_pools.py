@@ -2,13 +2,13 @@
 
 import asyncio
 import threading
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, wait
 from functools import partial
 
 import anyio.to_thread
 import pytest
 
-from castore.runs.replay.pools import at_handover
+from castore.runs.replay.pools import Jobs, at_handover
 
 
 def watch(seen):
@@ -50,3 +50,29 @@ def test_a_plain_thread_has_no_handover():
     (thread := threading.Thread(target=lambda: (watch(seen), seen.append("job")))).start()
     thread.join()
     assert seen == ["job"]
+
+
+WAYS_TO_WANT = {
+    "result": lambda _, future: future.result(),
+    "wait": lambda _, future: wait([future]),
+    "callback": lambda _, future: future.add_done_callback(id),
+    "shutdown": lambda pool, _: pool.shutdown(),
+}
+
+
+@pytest.mark.parametrize("way", WAYS_TO_WANT)
+def test_a_job_goes_on_once_it_is_wanted(monkeypatch, way):
+    monkeypatch.setattr("castore.runs.replay.pools._PATIENCE_S", 60)
+    jobs, went_on = Jobs(), threading.Event()
+    with ThreadPoolExecutor() as pool:
+        future = pool.submit(lambda: jobs.wait_until_wanted(60) or went_on.set())
+        assert not went_on.wait(0.05)
+        threading.Thread(target=WAYS_TO_WANT[way], args=(pool, future)).start()
+        assert went_on.wait(30)
+
+
+def test_a_job_that_nobody_wants_goes_on_in_the_end():
+    went_on = threading.Event()
+    with ThreadPoolExecutor() as pool:
+        pool.submit(lambda: Jobs().wait_until_wanted(0.01) or went_on.set())
+        assert went_on.wait(30)

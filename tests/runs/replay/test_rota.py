@@ -73,6 +73,29 @@ def test_the_order_is_replayed(store, job):
     assert first == second
 
 
+def test_a_replay_finishes_no_job_before_the_handler_waits_for_them(store):
+    """`as_completed` gives the futures that have finished already in no order."""
+    turns = [threading.Event() for _ in range(9)]
+
+    @castore.step
+    def in_turn(n):
+        assert turns[n].wait(30)
+        return n
+
+    def job():
+        with ThreadPoolExecutor(8) as pool:
+            futures = [pool.submit(contextvars.copy_context().run, in_turn, n) for n in range(8)]
+            time.sleep(0.03)
+            turns[0].set()
+            for each in as_completed(futures):
+                rows.append(each.result())
+                turns[rows[-1] + 1].set()
+
+    rows = []
+    both_times(store, job)
+    assert rows == [*range(8)] * 2
+
+
 def test_a_timeout_that_gave_up_on_a_thread_does_so_again(store):
     gave_up, began = threading.Event(), threading.Event()
     slow = castore.step(name="slow")(lambda: began.set() or gave_up.wait(30))
