@@ -58,7 +58,7 @@ def at_handover(after: Callable[[], object], before: Callable[[], object] = bool
 
 
 def _pythons_future() -> Any:
-    return getattr(_local(_PYTHONS, "self"), "future", None)
+    return getattr(_local(_PYTHONS, "work_item"), "future", None)
 
 
 def _local(module: str, name: str) -> Any:
