@@ -19,7 +19,7 @@ from castore.pydantic_ai import (
     fail_external_event,
     resolve_external_event,
 )
-from tests.helpers import command, first_time, note, notes, records, reopen
+from tests.helpers import command, first_time, note, notes, records, reopen, wait_for
 
 
 def respond(messages, info):
@@ -65,8 +65,7 @@ def job_of(agent):
 def test_a_retry_repeats_only_the_tool_call_that_failed(store):
     def flaky(order: str) -> str:
         if order == "b" and first_time("fail"):
-            while "a" not in notes():
-                pass
+            wait_for(lambda: len(records(store, "t", "step")) == 3)  # or this would cancel "a"
             raise ConnectionError
         return refund(order)
 
