@@ -10,9 +10,11 @@ from collections.abc import Callable
 from contextlib import suppress
 from contextvars import Context
 from typing import Any
+from weakref import WeakKeyDictionary
 
 _PYTHONS, _ANYIOS = "concurrent.futures.thread", "anyio._backends._asyncio"
 _PATIENCE_S = 1.0
+_last: WeakKeyDictionary[Any, list[Callable[[], object]]] = WeakKeyDictionary()  # by future
 
 
 class Jobs:
@@ -45,7 +47,7 @@ class Jobs:
         return any(each._waiters or each._condition._waiters for each in self._futures.copy())
 
 
-def at_handover(after: Callable[[], object], before: Callable[[], object] = bool) -> None:
+def at_handover(after: Callable[[], object], before: Callable[[], object]) -> None:
     """Call these around the end of this thread's job, if its pool is Python's own or AnyIO's.
 
     `before` comes ahead of anything that the job's outcome makes a task schedule, and `after` once
@@ -55,6 +57,15 @@ def at_handover(after: Callable[[], object], before: Callable[[], object] = bool
         _in_thread(future, before, after)
     elif future := _local(_ANYIOS, "future"):
         _on_loop(future, before, after)
+
+
+def last_at_handover(after: Callable[[], object]) -> None:
+    """As `at_handover`, but in place of what this job gave here before."""
+    if future := _pythons_future() or _local(_ANYIOS, "future"):
+        last = _last.setdefault(future, [])
+        is_first, last[:] = not last, [after]
+        if is_first:
+            at_handover(lambda: last.pop()(), before=bool)
 
 
 def _pythons_future() -> Any:

@@ -230,7 +230,7 @@ class _AtTurnstile:
 def _hold_floor(leave: Callable[[], Any]) -> None:
     """Until this thread's next step, or until its pool has handed over what the thread gave."""
     _mine.leave_floor = leave
-    pools.at_handover(leave)
+    pools.last_at_handover(leave)
 
 
 def park_from_thread(turnstile: "Turnstile") -> None:

@@ -8,7 +8,7 @@ from functools import partial
 import anyio.to_thread
 import pytest
 
-from castore.runs.replay.pools import Jobs, at_handover
+from castore.runs.replay.pools import Jobs, at_handover, last_at_handover
 
 
 def watch(seen):
@@ -27,6 +27,22 @@ def test_a_pool_tells_of_the_end_of_a_job(to_thread):
 
     asyncio.run(to_thread(job))
     assert seen == ["job", "before", "after"]
+
+
+@pytest.mark.parametrize("to_thread", [asyncio.to_thread, anyio.to_thread.run_sync])
+def test_a_job_of_many_steps_keeps_only_the_last_callback(to_thread):
+    seen = []
+
+    def job(name):
+        for n in range(3):
+            last_at_handover(partial(seen.append, f"{name}{n}"))
+
+    async def both():
+        await to_thread(job, "a")
+        await to_thread(job, "b")
+
+    asyncio.run(both())
+    assert sorted(seen) == ["a2", "b2"]
 
 
 def test_a_callback_that_is_added_late_comes_between():
